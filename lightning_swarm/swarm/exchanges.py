@@ -1,0 +1,105 @@
+"""Runs a member's exchanges over real links, and reports each as finished or stalled."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from lightning_swarm.swarm.butterfly import Butterfly
+from lightning_swarm.swarm.member import Member, StartExchange
+from lightning_swarm.swarm.messages import Chunk
+from lightning_swarm.swarm.rules import Rules
+from lightning_swarm.transport.links import BadFrameError, Links
+
+CHANNEL = "tensors"
+# Pieces may overtake their plan, which comes from another peer. Past this, their sender has to wait.
+_MAX_EARLY_BYTES = 32 << 20
+
+
+class Exchanges:
+    def __init__(
+        self, name: str, links: Links, rules: Rules, tell: Callable[[Callable[[Member], None]], None]
+    ) -> None:
+        self.last_progress = 0.0
+        self._name = name
+        self._links = links
+        self._rules = rules
+        self._tell = tell
+        self._current: Butterfly | None = None
+        self._started = 0.0
+        self._early: dict[str, list[tuple[Chunk, bytes]]] = {}
+        self._plan_arrived = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, start: StartExchange) -> None:
+        butterfly = Butterfly(self._name, start, lambda peer, frames: self._links.send(peer, CHANNEL, frames))
+        self._current = butterfly
+        self._started = self.last_progress = time.monotonic()
+        self._task = asyncio.create_task(self._run(butterfly))
+
+    def abort(self) -> None:
+        if self._current:
+            self._current.aborted = True
+            self._current = None
+
+    async def receive(self, sender: str, chunk: Chunk, body: bytes) -> None:
+        if self._current and self._current.attempt == chunk.attempt:
+            self._accept(self._current, sender, chunk, body)
+            return
+        early = self._early.get(sender)
+        if not early or early[0][0].attempt != chunk.attempt:
+            early = self._early[sender] = []
+        early.append((chunk, body))
+        if len(early) * len(body) > _MAX_EARLY_BYTES:
+            self._plan_arrived.clear()
+            try:
+                await asyncio.wait_for(self._plan_arrived.wait(), self._rules.heartbeat_timeout)
+            except asyncio.TimeoutError:
+                early.clear()  # They belong to an abandoned attempt.
+
+    def lost(self, peer: str) -> None:
+        self._early.pop(peer, None)
+        if self._current and self._current.needs(peer):
+            self._stall(self._current, [peer])
+
+    def tick(self, now: float) -> None:
+        butterfly, rules = self._current, self._rules
+        if butterfly is None:
+            return
+        too_long = rules.allreduce_timeout is not None and now - self._started > rules.allreduce_timeout
+        silence = now - self.last_progress
+        if too_long or silence > rules.next_chunk_timeout * 0.75:
+            suspects, to_blame = butterfly.awaited()
+            # Whoever knows the culprit speaks up first.
+            if too_long or to_blame or silence > rules.next_chunk_timeout:
+                self._stall(butterfly, suspects)
+
+    async def _run(self, butterfly: Butterfly) -> None:
+        early, self._early = self._early, {}
+        self._plan_arrived.set()
+        for _ in butterfly.start():
+            self.last_progress = time.monotonic()
+            await asyncio.sleep(0)
+            if butterfly.aborted:
+                return
+        for sender, pieces in early.items():
+            try:
+                for chunk, body in pieces:
+                    if chunk.attempt == butterfly.attempt:
+                        butterfly.accept(sender, chunk, body)
+            except BadFrameError:
+                self._stall(butterfly, [sender])
+        self._finish_if_complete(butterfly)
+
+    def _accept(self, butterfly: Butterfly, sender: str, chunk: Chunk, body: bytes) -> None:
+        self.last_progress = time.monotonic()
+        butterfly.accept(sender, chunk, body)
+        self._finish_if_complete(butterfly)
+
+    def _finish_if_complete(self, butterfly: Butterfly) -> None:
+        if butterfly is self._current and butterfly.complete:
+            self._current = None
+            self._tell(lambda member: member.exchanged(butterfly.attempt, butterfly.result))
+
+    def _stall(self, butterfly: Butterfly, suspects: list[str]) -> None:
+        self.abort()
+        self._tell(lambda member: member.stalled(butterfly.attempt, suspects))

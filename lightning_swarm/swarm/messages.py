@@ -1,0 +1,205 @@
+"""Everything that peers say to each other. Decoding checks every field's type, and runs no code from the peer."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from lightning_swarm.transport.links import BadFrameError
+
+PROTOCOL_VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+VectorType = Literal["float32", "float64", "uint8"]
+
+Key = tuple[int, int]
+"""Where a round stands in a run: the number of steps taken before it, and a phase. Rounds happen in key order."""
+
+WORK = 100
+"""The last phase, whose round gathers samples and completes the next step."""
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Head(Record, frozen=True):
+    """Identifies a round, and with it the whole history that led to it."""
+
+    id: str
+    parent: str
+    index: Count
+    key: Key
+    samples: Count
+    """Samples in all steps so far. Of two histories, the one with more wins."""
+
+    @property
+    def steps(self) -> int:
+        return self.key[0] + (self.key[1] == WORK)
+
+
+class Pace(Record, frozen=True):
+    """The size and duration of a member's typical batch."""
+
+    samples: Annotated[int, msgspec.Meta(ge=1)]
+    seconds: Annotated[float, msgspec.Meta(ge=1e-9, le=1e9)]
+
+
+class Report(Record, frozen=True):
+    """What a member brings to a round besides its vector. Merged, it is what the round decided."""
+
+    terms: bytes = b""
+    """What the vector means. Reports with different terms are never merged."""
+    size: Count = 0
+    dtype: VectorType = "float32"
+    exclusive: bool = False
+    """Whether the result is the vector of one member, the one whose note is chosen, and not the sum of all."""
+    samples: Count = 0
+    flags: bytes = b""
+    """Merged by bitwise or."""
+    sums: dict[str, float] = {}
+    digests: list[int] = []
+    """Merged into 1 where members differ and 0 where they agree."""
+    note: bytes = b""
+    """Merged by majority, then by seniority."""
+
+
+class Message(Record, frozen=True, tag=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    """Tells a peer whom the sender follows. From a coordinator, it is an invitation to join."""
+
+    leader: str
+    spec: bytes
+    settled: bool
+    wants_reply: bool
+
+
+class Join(Message, frozen=True):
+    companions: list[str]
+    """Members of the sender's last group, who are likely to follow."""
+
+
+class Leave(Message, frozen=True):
+    """A goodbye, or the coordinator's answer to one."""
+
+    finishing: bool = False
+    """Whether the sender stays until the current exchange has ended."""
+
+
+class Beat(Message, frozen=True):
+    pass
+
+
+class Plan(Message, frozen=True):
+    """Decides a round. Whoever then holds the whole result applies it, with no further vote."""
+
+    attempt: str
+    head: Head
+    report: Report
+    shares: dict[str, Count]
+    """The samples of each member whose report was merged. These members reduce a slice each."""
+    sources: list[str]
+    """The members whose vectors are summed."""
+    resend_to: list[str] = []
+    """If set, the one source holds the result already, and hands it to these members."""
+
+
+class Done(Message, frozen=True):
+    attempt: str
+
+
+class Stalled(Message, frozen=True):
+    attempt: str
+    suspects: list[str]
+
+
+class Halt(Message, frozen=True):
+    """Asks a member to abandon its exchange and say how far it got."""
+
+    view: str
+
+
+class Position(Message, frozen=True):
+    view: str
+    head: Head
+    synced: bool
+    held: Plan | None
+    """The plan of `head`, if the member can hand its result on."""
+
+
+class View(Message, frozen=True):
+    id: str
+    members: list[str]
+    head: Head | None
+    """The history that the group goes on from. None if no member has the state to go with one."""
+    outdated: list[str]
+    """Members with another history, who must download the state."""
+
+
+class Status(Message, frozen=True):
+    """Which round a member's training has reached, and its report once that is ready."""
+
+    view: str
+    quota_serial: int
+    key: Key | None
+    report: Report | None
+    pace: Pace | None
+    synced: bool
+    needs_room: bool
+    min_peers: Count
+
+
+class Quota(Message, frozen=True):
+    """How many samples a member should have before it reports. Zero asks for a report after the current batch."""
+
+    serial: int
+    step: int
+    samples: Count
+    other_terms: bytes | None = None
+    """The swarm's terms, if the member's report was left out because it has others."""
+
+
+class Chunk(Message, frozen=True):
+    """Heads a piece of a vector on its way to its reducer, or of the result on its way back."""
+
+    attempt: str
+    start: Count
+    reduced: bool
+    codec: str
+
+
+class StateRequest(Message, frozen=True):
+    id: int
+    min_index: Count
+
+
+class StateCancel(Message, frozen=True):
+    id: int
+
+
+class StateOffer(Message, frozen=True):
+    id: int
+    head: Head | None
+    """None if the peer has no state to give."""
+    sizes: list[Count]
+
+
+class StateChunk(Message, frozen=True):
+    id: int
+
+
+_Any = (
+    Hello | Join | Leave | Beat | Plan | Done | Stalled | Halt | Position | View | Status | Quota
+    | Chunk | StateRequest | StateCancel | StateOffer | StateChunk
+)  # fmt: skip
+_decoder = msgspec.msgpack.Decoder(_Any)
+encode = msgspec.msgpack.encode
+
+
+def decode(header: bytes) -> Message:
+    try:
+        return _decoder.decode(header)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadFrameError(f"a malformed message ({error})") from None

@@ -1,0 +1,31 @@
+"""The settings that the protocol runs under."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """Times are in seconds. The user-facing options of the same names document them."""
+
+    target_batch_size: int
+    min_peers: int = 1
+    starting_peers: int = 1
+    """How many peers were launched together. The first round waits a while for them."""
+    matchmaking_time: float = 5.0
+    heartbeat_timeout: float = 4.0
+    next_chunk_timeout: float = 30.0
+    allreduce_timeout: float | None = None
+    averaging_timeout: float | None = None
+    load_state_timeout: float | None = None
+    shutdown_timeout: float = 10.0
+    connect_timeout: float = 30.0
+    wait_timeout: float = 1800.0
+
+    @property
+    def beat_interval(self) -> float:
+        return self.heartbeat_timeout / 4
+
+    @property
+    def grace(self) -> float:
+        """How long a group waits for a peer that may be about to return or to follow its companions."""
+        return self.heartbeat_timeout / 8

@@ -1,0 +1,255 @@
+"""The swarm as the training thread sees it: blocking calls that return the decided rounds in order."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lightning_swarm.errors import SwarmTimeoutError
+from lightning_swarm.swarm import transfer
+from lightning_swarm.swarm.history import Entry
+from lightning_swarm.swarm.member import Member, Offer
+from lightning_swarm.swarm.messages import Head, Key, Pace
+from lightning_swarm.swarm.peer import Peer
+from lightning_swarm.swarm.rules import Rules
+from lightning_swarm.swarm.spec import Spec
+from lightning_swarm.swarm.transfer import Download, Snapshot
+from lightning_swarm.swarm.waiting import Reason, Waiter
+from lightning_swarm.transport.endpoint import Endpoint
+from lightning_swarm.transport.links import short_name
+from lightning_swarm.transport.thread import NetworkThread
+
+T = TypeVar("T")
+Capture = Callable[[], list[np.ndarray]]
+
+
+class Swarm:
+    def __init__(self, endpoint: Endpoint, rules: Rules, check_interrupt: Callable[[], None]) -> None:
+        self.capture: Capture | None = None
+        """Copies the training state. Set only while that state is the one after the last entry taken."""
+        self.waiter = Waiter(rules.wait_timeout, self._between_polls)
+        self._endpoint = endpoint
+        self._rules = rules
+        self._check_interrupt = check_interrupt
+        self._request_ids = itertools.count()
+        self._cleanup = contextlib.ExitStack()
+        self._peer: Peer | None = None
+
+    def connect(self, run_id: str, spec: Spec, steps: int, samples: int) -> None:
+        """Become a member. `steps` and `samples` say how far this peer's own state has been trained."""
+        self._thread = NetworkThread()
+        self._cleanup.callback(self._thread.stop)
+        self._cleanup.callback(lambda: self._finish(self._endpoint.close()))
+        reason = Reason("one of initial_peers to answer", "Check the addresses.")
+        self._run(self._endpoint.open(self._rules.connect_timeout), reason)
+
+        async def start() -> None:
+            peer = self._peer = Peer(self._endpoint, run_id, spec, self._rules, steps, samples)
+            self._cleanup.callback(lambda: self._finish(peer.stop(self._rules.shutdown_timeout)))
+            await peer.start()
+
+        reason = Reason("the run's other peers to answer", "Check that they can reach this machine.")
+        self._run(start(), reason)
+        self._cleanup.callback(self._say_goodbye)
+        self.waiter.until(self.peer.lock, lambda: self.peer.node.settled, lambda: reason)
+        self._raise_failure()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @property
+    def peer(self) -> Peer:
+        assert self._peer is not None
+        return self._peer
+
+    @property
+    def name(self) -> str:
+        return self.peer.name
+
+    @property
+    def members(self) -> list[str]:
+        return self.peer.node.members
+
+    @property
+    def outdated(self) -> bool:
+        """Whether this peer must `download` before it can go on."""
+        return not self._member.history.synced
+
+    @property
+    def applied(self) -> Head:
+        return self._member.history.applied
+
+    def has_passed(self, key: Key) -> bool:
+        return self._member.history.head.key >= key
+
+    def rejected_terms(self, step: int) -> bytes | None:
+        quota = self._member.quota
+        return quota.other_terms if quota and quota.step == step else None
+
+    def take_part(self, key: Key, samples: int, pace: Pace | None, offer: Callable[[], Offer]) -> Entry | None:
+        """Wait for the round `key`, having gathered `samples` for it, and return its entry.
+
+        Returns None if the swarm wants more samples first, if it went on without such a round, if it rejects this
+        peer's terms, or if this peer is outdated. Earlier rounds, which only other peers asked for, are skipped.
+        """
+        self._between_polls()
+        result: Entry | None = None
+        first_attempt: float | None = None
+
+        def decided() -> bool:
+            nonlocal result, first_attempt
+            member, history = self._member, self._member.history
+            wants_more = member.wanted(key) > samples
+            if history.synced and history.head.key < key and (member.key != key or not (wants_more or member.offer)):
+                with self._changing():
+                    member.pace = pace
+                    member.reach(key, None if wants_more else offer())
+            elif history.synced and member.key != key:
+                with self._changing():
+                    member.reach(key, None)
+            while history.synced and history.backlog and history.backlog[0].key <= key:
+                if (entry := history.take()).key == key:
+                    result = entry
+            if not history.synced or history.head.key >= key:
+                return True
+            if member.plan and member.plan.head.key == key:
+                first_attempt = first_attempt or time.monotonic()
+            _check_limit("averaging_timeout", self._rules.averaging_timeout, first_attempt, "The exchange")
+            return member.wanted(key) > samples or self.rejected_terms(key[0]) is not None
+
+        self.waiter.until(self.peer.lock, decided, self._round_reason)
+        return result
+
+    def give_up_state(self) -> None:
+        with self._changing():
+            self._member.history.synced = False
+
+    def download(self, max_bytes: int) -> Snapshot | None:
+        """Fetch the state that the history goes on from. None if no member has it any longer."""
+        peer, history, started = self.peer, self._member.history, time.monotonic()
+        download = Download(peer.send, self._request_ids, max_bytes)
+
+        def finished() -> bool:
+            _check_limit("load_state_timeout", self._rules.load_state_timeout, started, "The download of the state")
+            if download.snapshot and download.snapshot.head.index <= history.head.index:
+                if history.resume_from(download.snapshot.head):
+                    return True
+                download.restart()
+            view = self._member.view
+            return view is not None and view.head is None
+
+        def reason() -> Reason:
+            what = "a member to send the swarm's state"
+            if download.donor:
+                what = f"the state from peer {short_name(download.donor)}, {download.received / download.total:.0%} in"
+            return Reason(what, "Check that another peer is training.", download.last_progress)
+
+        with self._changing():
+            peer.download = download
+            peer.tend_download(started)
+        try:
+            self.waiter.until(peer.lock, finished, reason)
+        finally:
+            with self._changing():
+                download.cancel()
+                peer.download = None
+                peer.tend_download(started)
+        return download.snapshot if history.synced else None
+
+    def start_over(self, steps: int, samples: int) -> None:
+        with self._changing():
+            self.peer.node.start_over(steps, samples)
+
+    def serve_state(self) -> None:
+        peer = self.peer
+        if self.capture is None or not peer.uploads.requests:
+            return
+        with peer.lock:
+            head = self.applied
+            due = {} if self.outdated else peer.uploads.take_due(head)
+        if due:
+            snapshot = Snapshot(head, self.capture())
+            for name, request_id in due.items():
+                frames = peer.uploads.frames(name, request_id, snapshot)
+                self._thread.call_soon(partial(peer.links.send, name, transfer.CHANNEL, frames))
+
+    @property
+    def _member(self) -> Member:
+        return self.peer.node.member
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self.peer.lock:
+            yield
+            self.peer.node.update(time.monotonic())
+            if self.peer.node.outbox:
+                self._thread.call_soon(self.peer.flush)
+
+    def _between_polls(self) -> None:
+        self._check_interrupt()
+        if self._peer:
+            self._raise_failure()
+            self.serve_state()
+
+    def _raise_failure(self) -> None:
+        if self.peer.failure:
+            raise self.peer.failure
+
+    def _round_reason(self) -> Reason:
+        member, members = self._member, self.members
+        if member.plan:
+            what = f"the exchange with {len(members) - 1} other peers"
+            return Reason(what, "Check the links between the peers.", self.peer.exchanges.last_progress)
+        if member.view is None:
+            return Reason(f"the group to form around peer {short_name(self.peer.node.leader)}", "Check its link.")
+        if len(members) < member.min_peers:
+            return Reason(
+                f"min_peers: {len(members)} of {member.min_peers} peers are here",
+                f"Start more peers with initial_peers={self._endpoint.addresses}, or lower min_peers.",
+            )
+        others = ", ".join(short_name(name) for name in members[:8] if name != self.name)
+        return Reason(f"other peers ({others}) to finish their part, or for their min_peers", "Check their logs.")
+
+    def _say_goodbye(self) -> None:
+        peer, deadline = self.peer, time.monotonic() + self._rules.shutdown_timeout
+        # The last state may be the only chance of a peer that joined just now.
+        while self.capture and (peer.uploads.requests or peer.uploads.sending) and time.monotonic() < deadline:
+            self.serve_state()
+            time.sleep(0.01)
+        with self._changing():
+            peer.node.leave()
+        with peer.lock:
+            peer.lock.wait_for(lambda: peer.node.released or peer.failure, deadline - time.monotonic())
+
+    def _run(self, coroutine: Coroutine[Any, Any, T], reason: Reason) -> T:
+        future, lock = self._thread.submit(coroutine), threading.Condition()
+
+        def wake(_: object) -> None:
+            with lock:
+                lock.notify()
+
+        future.add_done_callback(wake)
+        try:
+            self.waiter.until(lock, future.done, lambda: reason)
+        except BaseException:
+            future.cancel()
+            raise
+        return future.result()
+
+    def _finish(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            self._thread.submit(coroutine).result(self._rules.shutdown_timeout + 1)
+
+
+def _check_limit(option: str, limit: float | None, started: float | None, what: str) -> None:
+    if limit is not None and started is not None and time.monotonic() - started > limit:
+        raise SwarmTimeoutError(
+            f"{what} took longer than {option}={limit:g} s. Raise that option, or leave it unset: "
+            "by default a transfer is never cut while it moves."
+        )

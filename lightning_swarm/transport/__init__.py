@@ -1,0 +1,1 @@
+"""The adapter to hivemind's daemon, DHT and streams."""

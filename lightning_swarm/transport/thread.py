@@ -1,0 +1,46 @@
+"""The background thread that runs all network code."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import uvloop
+
+from lightning_swarm.errors import log
+
+T = TypeVar("T")
+
+
+class NetworkThread:
+    def __init__(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        # hivemind leaves failed tasks behind for every peer that vanishes; ours report their own errors.
+        self._loop.set_exception_handler(lambda _, context: log.debug("network thread: %s", context))
+        self._thread = threading.Thread(target=self._run, name="lightning-swarm", daemon=True)
+        self._thread.start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(callback)
+
+    def stop(self) -> None:
+        self.call_soon(self._loop.stop)
+        self._thread.join()
+
+    def _run(self) -> None:
+        self._loop.run_forever()
+        self._loop.run_until_complete(self._cancel_tasks())
+        self._loop.close()
+
+    async def _cancel_tasks(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=1)
+        await self._loop.shutdown_asyncgens()
+        await self._loop.shutdown_default_executor()
