@@ -1,0 +1,18 @@
+"""Train one PyTorch Lightning model on machines that differ in speed, come and go, and share only the internet."""
+
+from lightning_swarm.errors import SwarmError, SwarmMismatchError, SwarmTimeoutError
+from lightning_swarm.strategy.changes import Change
+from lightning_swarm.strategy.options import NetworkOptions, OptimizerOptions
+from lightning_swarm.strategy.stats import SwarmStats
+from lightning_swarm.strategy.strategy import SwarmStrategy
+
+__all__ = [
+    "Change",
+    "NetworkOptions",
+    "OptimizerOptions",
+    "SwarmError",
+    "SwarmMismatchError",
+    "SwarmStats",
+    "SwarmStrategy",
+    "SwarmTimeoutError",
+]

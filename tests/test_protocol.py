@@ -131,7 +131,7 @@ def test_killed_member_costs_no_batch_and_no_download(victim, offset):
 
 
 def test_hung_member_is_passed_over_and_catches_up_without_a_download():
-    world, (first, second, third) = swarm_of(3)
+    world, (first, _, third) = swarm_of(3)
     downloads, hung_at = third.downloads, world.now
     third.hung_until = world.now + 6
     world.run(8)

@@ -16,9 +16,7 @@ _MAX_EARLY_BYTES = 32 << 20
 
 
 class Exchanges:
-    def __init__(
-        self, name: str, links: Links, rules: Rules, tell: Callable[[Callable[[Member], None]], None]
-    ) -> None:
+    def __init__(self, name: str, links: Links, rules: Rules, tell: Callable[[Callable[[Member], None]], None]) -> None:
         self.last_progress = 0.0
         self._name = name
         self._links = links

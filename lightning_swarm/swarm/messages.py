@@ -173,6 +173,8 @@ class Chunk(Message, frozen=True):
 class StateRequest(Message, frozen=True):
     id: int
     min_index: Count
+    have: list[bytes]
+    """Digests of the frozen tensors that the peer holds, and need not be sent."""
 
 
 class StateCancel(Message, frozen=True):

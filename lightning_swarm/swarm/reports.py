@@ -1,7 +1,7 @@
 """Merging the members' reports into the one that a round decides."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from operator import or_
 
@@ -28,19 +28,23 @@ def merge(reports: Mapping[str, Report]) -> tuple[Report, list[str]]:
     votes = Counter(report.note for report in voters.values())
     chosen = max(voters, key=lambda name: votes[voters[name].note])
     everyone = list(reports.values())
-    sums: dict[str, float] = {}
-    for report in everyone:
-        for name, value in report.sums.items():
-            sums[name] = sums.get(name, 0.0) + value
     flags = reduce(or_, (int.from_bytes(report.flags, "big") for report in everyone))
     merged = replace(
         reports[chosen],
         samples=sum(report.samples for report in everyone),
         flags=flags.to_bytes(len(everyone[0].flags), "big"),
-        sums=sums,
+        sums=add_sums(report.sums for report in everyone),
         digests=[int(len(set(column)) > 1) for column in zip(*(report.digests for report in everyone), strict=True)],
     )
     return merged, [chosen] if merged.exclusive else list(voters)
+
+
+def add_sums(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for part in parts:
+        for name, value in part.items():
+            sums[name] = sums.get(name, 0.0) + value
+    return sums
 
 
 def _voters(reports: Mapping[str, Report]) -> dict[str, Report]:

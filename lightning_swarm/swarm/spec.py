@@ -2,14 +2,13 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 
 from lightning_swarm.errors import SwarmMismatchError, printable
 from lightning_swarm.swarm.messages import PROTOCOL_VERSION
 
-T = TypeVar("T")
 _MAX_PACKED_BYTES = 64 << 20
 
 
@@ -18,7 +17,7 @@ def pack(value: object) -> bytes:
     return zlib.compress(msgspec.msgpack.encode(value))
 
 
-def unpack(data: bytes, kind: type[T]) -> T:
+def unpack(data: bytes, kind: Any) -> Any:
     try:
         return msgspec.msgpack.decode(zlib.decompressobj().decompress(data, _MAX_PACKED_BYTES), type=kind)
     except (zlib.error, msgspec.DecodeError, UnicodeDecodeError):

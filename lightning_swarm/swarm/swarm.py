@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import enum
 import itertools
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from lightning_swarm.errors import SwarmTimeoutError
 from lightning_swarm.swarm import transfer
 from lightning_swarm.swarm.history import Entry
 from lightning_swarm.swarm.member import Member, Offer
-from lightning_swarm.swarm.messages import Head, Key, Pace
+from lightning_swarm.swarm.messages import WORK, Head, Key, Pace
 from lightning_swarm.swarm.peer import Peer
 from lightning_swarm.swarm.rules import Rules
 from lightning_swarm.swarm.spec import Spec
@@ -26,13 +28,28 @@ from lightning_swarm.transport.links import short_name
 from lightning_swarm.transport.thread import NetworkThread
 
 T = TypeVar("T")
-Capture = Callable[[], list[np.ndarray]]
+Capture = Callable[[Collection[bytes]], list[np.ndarray]]
+"""Copies the training state, less the tensors whose digests it is given."""
+
+
+class Turn(enum.Enum):
+    MORE = "the round wants more samples"
+    OFFER = "the round wants this peer's offer"
+    SKIPPED = "the swarm went on without such a round"
+    OUTDATED = "this peer must download the state"
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """The round goes on without this peer, whose terms are not these."""
+
+    terms: bytes
 
 
 class Swarm:
     def __init__(self, endpoint: Endpoint, rules: Rules, check_interrupt: Callable[[], None]) -> None:
         self.capture: Capture | None = None
-        """Copies the training state. Set only while that state is the one after the last entry taken."""
+        """Set only while the training state is the one after the last entry taken."""
         self.waiter = Waiter(rules.wait_timeout, self._between_polls)
         self._endpoint = endpoint
         self._rules = rules
@@ -64,6 +81,11 @@ class Swarm:
         self._cleanup.close()
 
     @property
+    def connected(self) -> bool:
+        """Whether this process is, or has been, a member."""
+        return self._peer is not None
+
+    @property
     def peer(self) -> Peer:
         assert self._peer is not None
         return self._peer
@@ -85,55 +107,64 @@ class Swarm:
     def applied(self) -> Head:
         return self._member.history.applied
 
-    def has_passed(self, key: Key) -> bool:
-        return self._member.history.head.key >= key
+    def is_decided(self, key: Key) -> bool:
+        """Whether the round `key` has happened already, without this peer."""
+        with self.peer.lock:
+            return any(entry.key == key for entry in self._member.history.backlog)
 
-    def rejected_terms(self, step: int) -> bytes | None:
-        quota = self._member.quota
-        return quota.other_terms if quota and quota.step == step else None
+    def take_part(self, key: Key, samples: int, pace: Pace | None, offer: Offer | None) -> Entry | Rejection | Turn:
+        """Wait until the round `key` is decided, or needs something from this peer, which has `samples` for it.
 
-    def take_part(self, key: Key, samples: int, pace: Pace | None, offer: Callable[[], Offer]) -> Entry | None:
-        """Wait for the round `key`, having gathered `samples` for it, and return its entry.
-
-        Returns None if the swarm wants more samples first, if it went on without such a round, if it rejects this
-        peer's terms, or if this peer is outdated. Earlier rounds, which only other peers asked for, are skipped.
+        Earlier rounds, which only other peers asked for, are skipped.
         """
         self._between_polls()
-        result: Entry | None = None
+        member, history = self._member, self._member.history
+        outcome: Entry | Rejection | Turn | None = None
         first_attempt: float | None = None
 
-        def decided() -> bool:
-            nonlocal result, first_attempt
-            member, history = self._member, self._member.history
-            wants_more = member.wanted(key) > samples
-            if history.synced and history.head.key < key and (member.key != key or not (wants_more or member.offer)):
+        def consider() -> Entry | Rejection | Turn | None:
+            nonlocal first_attempt
+            if not history.synced:
+                return Turn.OUTDATED
+            open_round = history.head.key < key
+            must_offer = open_round and member.wanted(key) <= samples
+            if member.key != key or (must_offer and not member.offer):
+                if must_offer and offer is None:
+                    return Turn.OFFER
                 with self._changing():
                     member.pace = pace
-                    member.reach(key, None if wants_more else offer())
-            elif history.synced and member.key != key:
-                with self._changing():
-                    member.reach(key, None)
-            while history.synced and history.backlog and history.backlog[0].key <= key:
+                    member.reach(key, offer if must_offer else None)
+            while history.backlog and history.backlog[0].key <= key:
                 if (entry := history.take()).key == key:
-                    result = entry
-            if not history.synced or history.head.key >= key:
-                return True
+                    return entry
+            if history.head.key >= key:
+                return Turn.SKIPPED
+            if member.wanted(key) > samples:
+                return Turn.MORE
+            if member.quota and (member.quota.step, WORK) == key and member.quota.other_terms is not None:
+                return Rejection(member.quota.other_terms)
             if member.plan and member.plan.head.key == key:
                 first_attempt = first_attempt or time.monotonic()
             _check_limit("averaging_timeout", self._rules.averaging_timeout, first_attempt, "The exchange")
-            return member.wanted(key) > samples or self.rejected_terms(key[0]) is not None
+            return None
+
+        def decided() -> bool:
+            nonlocal outcome
+            outcome = consider()
+            return outcome is not None
 
         self.waiter.until(self.peer.lock, decided, self._round_reason)
-        return result
+        assert outcome is not None
+        return outcome
 
     def give_up_state(self) -> None:
         with self._changing():
             self._member.history.synced = False
 
-    def download(self, max_bytes: int) -> Snapshot | None:
+    def download(self, max_bytes: int, have: list[bytes]) -> Snapshot | None:
         """Fetch the state that the history goes on from. None if no member has it any longer."""
         peer, history, started = self.peer, self._member.history, time.monotonic()
-        download = Download(peer.send, self._request_ids, max_bytes)
+        download = Download(peer.send, self._request_ids, max_bytes, have)
 
         def finished() -> bool:
             _check_limit("load_state_timeout", self._rules.load_state_timeout, started, "The download of the state")
@@ -174,9 +205,9 @@ class Swarm:
             head = self.applied
             due = {} if self.outdated else peer.uploads.take_due(head)
         if due:
-            snapshot = Snapshot(head, self.capture())
-            for name, request_id in due.items():
-                frames = peer.uploads.frames(name, request_id, snapshot)
+            snapshot = Snapshot(head, self.capture(set.intersection(*(set(request.have) for request in due.values()))))
+            for name, request in due.items():
+                frames = peer.uploads.frames(name, request.id, snapshot)
                 self._thread.call_soon(partial(peer.links.send, name, transfer.CHANNEL, frames))
 
     @property

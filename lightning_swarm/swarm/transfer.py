@@ -44,11 +44,10 @@ class Uploads:
         self.requests.pop(peer, None)
         self.sending.pop(peer, None)
 
-    def take_due(self, applied: Head) -> dict[str, int]:
-        due = {peer: request.id for peer, request in self.requests.items() if request.min_index <= applied.index}
+    def take_due(self, applied: Head) -> dict[str, StateRequest]:
+        due = {peer: request for peer, request in self.requests.items() if request.min_index <= applied.index}
         for peer in due:
-            del self.requests[peer]
-        self.sending |= due
+            self.sending[peer] = self.requests.pop(peer).id
         return due
 
     def frames(self, peer: str, request_id: int, snapshot: Snapshot) -> Iterator[Frame]:
@@ -63,7 +62,9 @@ class Uploads:
 class Download:
     """The receiver's side. Asks one member after another, and starts again with the next if its donor fails."""
 
-    def __init__(self, send: Callable[[str, Message], None], ids: Iterator[int], max_bytes: int) -> None:
+    def __init__(
+        self, send: Callable[[str, Message], None], ids: Iterator[int], max_bytes: int, have: list[bytes]
+    ) -> None:
         self.snapshot: Snapshot | None = None
         self.received = self.total = 0
         self.donor: str | None = None
@@ -71,6 +72,7 @@ class Download:
         self._send = send
         self._ids = ids
         self._max_bytes = max_bytes
+        self._have = have
         self._turns = itertools.count()
         self._asked: set[str] = set()
         self.restart()
@@ -96,7 +98,7 @@ class Download:
             self._next_ask = now + _ASK_NEXT_SECONDS
             donor = donors[next(self._turns) % len(donors)]
             self._asked.add(donor)
-            self._send(donor, StateRequest(self._id, min_index))
+            self._send(donor, StateRequest(self._id, min_index, self._have))
 
     def lost(self, peer: str) -> None:
         if peer == self.donor and not self.snapshot:

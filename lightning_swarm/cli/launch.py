@@ -1,0 +1,80 @@
+"""Running several peers of one script on loopback."""
+
+import contextlib
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import IO
+
+import torch
+
+from lightning_swarm.strategy.options import INITIAL_PEERS_VARIABLES, STARTING_PEERS_VARIABLE
+from lightning_swarm.transport.seed import seed_node
+
+PEER_INDEX_VARIABLE = "SWARM_PEER_INDEX"
+_GOODBYE_SECONDS = 30
+_MAX_LINE = 1 << 16
+
+
+def launch(python_arguments: Sequence[str], peers: int, *, late_peers: int = 0) -> int:
+    """Return the first exit status that is not 0. The first peer has the terminal, and the others' lines are marked."""
+    processes: list[subprocess.Popen[bytes]] = []
+    with seed_node() as addresses, contextlib.ExitStack() as stack:
+        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        stack.callback(signal.signal, signal.SIGTERM, previous)
+        try:
+            for index in range(peers):
+                process = subprocess.Popen(
+                    [sys.executable, "-u", *python_arguments],
+                    env=_environment(index, peers, peers - late_peers, addresses),
+                    stdin=subprocess.DEVNULL if index else None,
+                    stdout=subprocess.PIPE if index else None,
+                    stderr=subprocess.STDOUT if index else None,
+                )
+                processes.append(process)
+                if process.stdout:
+                    relay = threading.Thread(target=_relay, args=(process.stdout, index), daemon=True)
+                    relay.start()
+                    stack.callback(relay.join, 1)
+            statuses = [process.wait() for process in processes]
+        finally:
+            _stop(processes)
+    for index, status in enumerate(statuses):
+        if status:
+            print(f"lightning-swarm: peer {index} ended with status {status}.", file=sys.stderr)
+    return next((status if status > 0 else 128 - status for status in statuses if status), 0)
+
+
+def _environment(index: int, peers: int, starting: int, addresses: list[str]) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // peers))}
+    own = {
+        INITIAL_PEERS_VARIABLES[0]: ",".join(addresses),
+        STARTING_PEERS_VARIABLE: str(starting),
+        PEER_INDEX_VARIABLE: str(index),
+    }
+    if gpus := torch.cuda.device_count():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+        own["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index % gpus :: peers])
+    return defaults | dict(os.environ) | own
+
+
+def _relay(output: IO[bytes], index: int) -> None:
+    with io.TextIOWrapper(output, errors="replace", newline="") as text:
+        while line := text.readline(_MAX_LINE):
+            if not line.endswith("\r") and line.strip():  # A progress bar is shown in its final state only.
+                print(f"[peer {index}] {line.rstrip()}", flush=True)
+
+
+def _stop(processes: list["subprocess.Popen[bytes]"]) -> None:
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(_GOODBYE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -1,0 +1,1 @@
+"""The collaborative optimizer: accumulation, parameter layout, scheduler rebinding and state. Knows only torch."""

@@ -1,0 +1,91 @@
+"""The weighted sum of this peer's gradients since the last step, as one flat vector."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Costs one pass and one host synchronization, however many tensors there are: a sum keeps NaN and infinity."""
+    sums = [tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors]
+    return not sums or math.isfinite(torch.stack(sums).sum().item())
+
+
+class Accumulator:
+    """Holds a slot for each parameter of each optimizer. Sums are kept in at least fp32, as halves would stall."""
+
+    def __init__(self, parameters: list[list[Parameter]]) -> None:
+        self._parameters = parameters
+        everyone = [parameter for each in parameters for parameter in each]
+        double = any(parameter.dtype == torch.float64 for parameter in everyone)
+        self.vector = torch.empty(
+            sum(parameter.numel() for parameter in everyone),
+            dtype=torch.float64 if double else torch.float32,
+            device=everyone[0].device if everyone else None,
+        )
+        self._parts = self.vector.split([sum(parameter.numel() for parameter in each) for each in parameters])
+        self._slots = [
+            [slot.view(p.shape) for slot, p in zip(part.split([p.numel() for p in each]), each, strict=True)]
+            for part, each in zip(self._parts, parameters, strict=True)
+        ]
+        self.clear()
+
+    def clear(self) -> None:
+        # Slots are overwritten by their first gradient, which saves a pass to zero them.
+        self._used = [[False] * len(each) for each in self._parameters]
+        self._stale = True
+
+    def take_gradients(self, optimizer: int) -> list[Tensor | None]:
+        gradients = []
+        for parameter in self._parameters[optimizer]:
+            gradient, parameter.grad = parameter.grad, None
+            gradients.append(gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient)
+        return gradients
+
+    @torch.no_grad()
+    def add(self, optimizer: int, gradients: list[Tensor | None], weight: float) -> None:
+        used, slots, addends = self._used[optimizer], [], []
+        for position, (slot, gradient) in enumerate(zip(self._slots[optimizer], gradients, strict=True)):
+            if gradient is None:
+                continue
+            if used[position] or not self._stale:
+                slots.append(slot)
+                addends.append(gradient)
+            elif gradient.dtype == slot.dtype:
+                torch.mul(gradient, weight, out=slot)
+            else:
+                slot.copy_(gradient).mul_(weight)
+            used[position] = True
+        if slots:
+            torch._foreach_add_(slots, addends, alpha=weight)
+
+    def seal(self) -> bytes:
+        """Make the whole vector valid. Return a byte for each slot, which is 1 if it has had a gradient."""
+        flags = bytes(flag for used in self._used for flag in used)
+        if self._stale:
+            slots = (slot for each in self._slots for slot in each)
+            if unused := [slot for slot, flag in zip(slots, flags, strict=True) if not flag]:
+                torch._foreach_zero_(unused)
+            self._stale = False
+        return flags
+
+    @contextlib.contextmanager
+    def as_gradients(self, optimizer: int, flags: bytes, scale: float) -> Iterator[None]:
+        """Show the vector as `.grad`. A parameter that got no gradient anywhere has None, so it does not decay."""
+        parameters = self._parameters[optimizer]
+        if scale != 1:
+            self._parts[optimizer].mul_(scale)
+        own = [parameter.grad for parameter in parameters]
+        first = sum(map(len, self._parameters[:optimizer]))
+        for parameter, slot, flag in zip(parameters, self._slots[optimizer], flags[first:], strict=False):
+            alike = parameter.dtype == slot.dtype and parameter.stride() == slot.stride()
+            parameter.grad = None if not flag else slot if alike else torch.empty_like(parameter).copy_(slot)
+        try:
+            yield
+        finally:
+            for parameter, gradient in zip(parameters, own, strict=True):
+                parameter.grad = gradient

@@ -1,0 +1,38 @@
+"""Logged values on their way into a round's sums, and back out as one value for the whole swarm."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+_SUM, _WEIGHT = "s", "w"
+
+
+class Means:
+    """Values stay on their device until `sums`, so that logging costs no host synchronization in a batch."""
+
+    def __init__(self) -> None:
+        self._values: list[Tensor] = []
+        self._labels: list[tuple[str, float | None]] = []
+
+    def add(self, name: str, value: Tensor, weight: float | None) -> None:
+        """Values without a weight are added up, not averaged."""
+        self._values.append(value.detach().reshape(()))
+        self._labels.append((name, weight))
+
+    def sums(self) -> dict[str, float]:
+        sums: dict[str, float] = defaultdict(float)
+        if self._values:
+            values = torch.stack([value.to(self._values[0].device) for value in self._values]).tolist()
+            for (name, weight), value in zip(self._labels, values, strict=True):
+                sums[_SUM + name] += value if weight is None else value * weight
+                if weight is not None:
+                    sums[_WEIGHT + name] += weight
+        return dict(sums)
+
+
+def read_means(sums: Mapping[str, float]) -> dict[str, float]:
+    weights = {key[1:]: value for key, value in sums.items() if key.startswith(_WEIGHT)}
+    totals = {key[1:]: value for key, value in sums.items() if key.startswith(_SUM)}
+    return {name: total / weights.get(name, 1.0) for name, total in totals.items() if weights.get(name) != 0}

@@ -1,0 +1,28 @@
+"""The processes of one peer, one for each device. Only the first, the leader, talks to the swarm."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Team:
+    """A team of one. Every method is a collective: all ranks call it, in the same order."""
+
+    rank = 0
+    size = 1
+
+    def lead(self, action: Callable[[], T]) -> T:
+        """Run `action` on the leader alone, and give every rank its result or its error."""
+        return action()
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        pass
+
+    def move_to_leader(self, tensor: Tensor) -> None:
+        """Leave the sum over the ranks on the leader, and zeros on the others."""

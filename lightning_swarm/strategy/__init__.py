@@ -1,0 +1,1 @@
+"""Lightning's hooks: the clock, data, precision, devices and checkpoints."""

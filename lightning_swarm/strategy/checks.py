@@ -1,0 +1,68 @@
+"""Checks of single option values. Each error states the rule."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from lightning_swarm.errors import printable
+
+T = TypeVar("T")
+
+
+def bad_value(name: str, rule: str, value: object) -> ValueError:
+    return ValueError(f"{name} must be {rule}, but got {printable(repr(value))}.")
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or not minimum <= value < 2**53:
+        raise bad_value(name, f"a whole number of at least {minimum}", value)
+    return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value)
+
+
+def seconds(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise bad_value(name, "a number of seconds above 0", value)
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise bad_value(name, "True or False", value)
+    return value
+
+
+def names(name: str, value: Any) -> list[str]:
+    items = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(item, str) and item.strip() for item in items):
+        raise bad_value(name, "a list of names", value)
+    return [item.strip() for item in items]
+
+
+def known_keys(owner: str, keys: Iterable[Any], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.0)[0]
+            raise ValueError(f"{owner} has no option {printable(repr(key))}. Did you mean {nearest!r}?")
+
+
+def options(name: str, value: Any, kind: type[T]) -> T:
+    """Accept an options class as itself, or as a dictionary."""
+    if isinstance(value, kind):
+        return value
+    if value is not None and not isinstance(value, Mapping):
+        raise bad_value(name, f"a dictionary or a {kind.__name__}", value)
+    known_keys(name, value or {}, [field.name for field in fields(kind)])  # type: ignore[arg-type]
+    return kind(**(value or {}))
+
+
+def store(instance: object, **values: object) -> None:
+    """Put checked values into a frozen dataclass."""
+    vars(instance).update(values)

@@ -1,0 +1,139 @@
+"""What one call of `fit` has before, and apart from, its connection to a swarm."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_swarm.errors import SwarmError, printable
+from lightning_swarm.optimizer.team import Team
+from lightning_swarm.strategy.clock import Clock
+from lightning_swarm.strategy.data import BatchStream, reseed
+from lightning_swarm.strategy.internals import Loops
+from lightning_swarm.strategy.optimization import Optimization
+from lightning_swarm.strategy.options import Settings
+from lightning_swarm.strategy.patches import Patches
+
+CHECKPOINT_KEY = "lightning_swarm"
+CHECKPOINT_FORMAT = 1
+
+
+class Fit:
+    stream: BatchStream
+
+    def __init__(self, trainer: Trainer, settings: Settings, team: Team, clock: Clock) -> None:
+        self.settings = settings
+        self.team = team
+        self.clock = clock
+        self.loops = Loops(trainer)
+        self.optimization = Optimization(self.loops, settings.changes)
+        self.patches = Patches()
+        self.resumed = False
+        self.has_data = False
+        self._resume_position = 0
+        self._trainer = trainer
+        self._may_reorder = self.loops.may_reorder_data
+        self._epoch_known = False
+        self._order_seed: int | None = None
+        self.patches.callback(self.optimization.close)
+        self.patches.wrap(trainer.fit_loop, "setup_data", self._load_data)
+        if team.size == 1:
+            self.loops.keep_samplers(self.patches)
+        if any(isinstance(callback, GradientAccumulationScheduler) for callback in self.loops.trainer.callbacks):
+            raise SwarmError("A swarm step is always target_batch_size samples. Remove GradientAccumulationScheduler.")
+        if trainer.accumulate_grad_batches != 1:
+            rank_zero_warn(
+                f"accumulate_grad_batches={trainer.accumulate_grad_batches} has no effect in a swarm, which "
+                f"accumulates until it has target_batch_size={settings.target_batch_size} samples."
+            )
+            self.patches.set(trainer, "accumulate_grad_batches", 1)
+
+    @property
+    def finished(self) -> bool:
+        limits = (self.clock.step, self._trainer.max_steps), (self.clock.epoch, self._trainer.max_epochs)
+        return any(limit not in (None, -1) and value >= limit for value, limit in limits)
+
+    def prepare(self) -> bool:
+        """Return whether there is anything to train in a swarm. The trial steps of the LR finder stay local."""
+        self._trainer.fit_loop.setup_data()
+        if self.loops.finding_learning_rate or not self.has_data:
+            return False
+        self.loops.start_at(self.clock, in_epoch=False)
+        self.optimization.plan.check()
+        if self.loops.load_loader_states():
+            self.stream.rewind()
+        self.stream.resume_at(self._resume_position)
+        return not self.finished and not self._trainer.should_stop
+
+    def take_own_order(self) -> None:
+        """For every peer but the one whose state the run began with, which so trains as it would alone."""
+        if self._order_seed is None:
+            self._order_seed = self.team.lead(lambda: secrets.randbits(62))
+            reseed(self._order_seed + self.team.rank)
+            if self._may_reorder:
+                self.stream.diverge(self._order_seed, self.patches)
+
+    def follow_clock(self, clock: Mapping[str, Any]) -> bool:
+        """Return whether epochs now have another length."""
+        before = self.clock.steps_per_epoch
+        vars(self.clock).update(asdict(Clock(**clock)))
+        self.loops.set_epoch_length(self.clock.steps_per_epoch)
+        return before != self.clock.steps_per_epoch
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = {
+            "format": CHECKPOINT_FORMAT,
+            "clock": asdict(self.clock),
+            "data_position": self.stream.position if self.has_data else 0,
+            "optimization": self.optimization.describe(),
+        }
+
+    def load_clock(self, checkpoint: Mapping[str, Any]) -> None:
+        """Runs before `configure_optimizers`, which may ask how long the run is."""
+        saved = checkpoint.get(CHECKPOINT_KEY)
+        if saved is None:
+            return
+        if saved.get("format") != CHECKPOINT_FORMAT:
+            raise SwarmError(
+                f"This checkpoint has format {printable(saved.get('format'))}, and this version of lightning-swarm "
+                f"reads format {CHECKPOINT_FORMAT}. Upgrade lightning-swarm."
+            )
+        vars(self.clock).update(saved["clock"])
+        self._resume_position = saved["data_position"]
+        if samples := self.settings.samples_per_epoch or self.clock.samples_per_epoch:
+            self._set_epoch_length(samples)
+
+    def load_optimization(self, checkpoint: dict[str, Any], load_plain: Callable[[], None]) -> None:
+        self.resumed = True
+        if CHECKPOINT_KEY in checkpoint:
+            self.loops.start_at(self.clock, in_epoch=False)
+            self.optimization.restore(checkpoint[CHECKPOINT_KEY]["optimization"], checkpoint, reconfigure=False)
+            checkpoint["lr_schedulers"] = []  # Lightning would load them again, by position.
+        else:
+            load_plain()
+            plain = self.loops.clock_of_plain_checkpoint(self.settings.target_batch_size)
+            self.clock.step, self.clock.epoch, self.clock.position = plain.step, plain.epoch, 0
+            self.clock.samples = plain.samples
+
+    def _load_data(self, setup_data: Callable[[], None]) -> None:
+        stream = self.loops.load_data(setup_data, self.settings.batch_size, self.clock.epoch)
+        if stream is None:
+            return
+        self.stream, self.has_data = stream, True
+        if self._order_seed is not None and self._may_reorder:
+            stream.diverge(self._order_seed + self.clock.step, self.patches)
+        if self._epoch_known:
+            self.loops.set_epoch_length(self.clock.steps_per_epoch)
+        else:
+            self._set_epoch_length(self.settings.samples_per_epoch or stream.count_samples(self.team.size))
+
+    def _set_epoch_length(self, samples: int | None) -> None:
+        if self._trainer.limit_train_batches:
+            samples = self.team.lead(lambda: samples)
+            self.clock.set_epoch_length(samples, self.settings.target_batch_size, self._trainer.limit_train_batches)
+            self.loops.set_epoch_length(self.clock.steps_per_epoch)
+            self._epoch_known = True

@@ -1,0 +1,338 @@
+"""Every use of Lightning's private names. tests/test_clock.py and its neighbours pin down what each relies on.
+
+Lightning's loops see one batch for each swarm step. The local batches of a step repeat the same `batch_idx`, and only
+the last of them is allowed to count, so schedulers, validation, loggers and progress bars need no changes.
+"""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.optimizer import _optimizer_to_device
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.fit_loop import RestartStage
+from lightning.pytorch.tuner.lr_finder import _LRCallback
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_swarm.errors import SwarmError
+from lightning_swarm.strategy.clock import Clock
+from lightning_swarm.strategy.data import BatchStream
+from lightning_swarm.strategy.patches import Patches
+
+
+class _StreamFetcher(_DataFetcher):
+    """Never runs out, and prefetches nothing that an epoch's end could discard."""
+
+    def __init__(self, stream: BatchStream, source: _DataFetcher) -> None:
+        super().__init__()
+        self._stream = stream
+        self._source = source
+
+    def __iter__(self) -> "_StreamFetcher":
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        self._start_profiler()
+        try:
+            return self._stream.next(), 0, 0
+        finally:
+            self._stop_profiler()
+
+    def teardown(self) -> None:
+        self._source.teardown()
+
+
+class Loops:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer: Any = trainer  # The Trainer gains many attributes that its class does not declare.
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
+
+    @property
+    def finding_learning_rate(self) -> bool:
+        return any(isinstance(callback, _LRCallback) for callback in self.trainer.callbacks)
+
+    def keep_samplers(self, patches: Patches) -> None:
+        patches.set(self.trainer._accelerator_connector, "use_distributed_sampler", False)
+
+    @property
+    def may_reorder_data(self) -> bool:
+        return self.trainer._accelerator_connector.use_distributed_sampler and not self.trainer.overfit_batches
+
+    def load_data(self, setup_data: Callable[[], None], batch_size: int | None, first_pass: int) -> BatchStream | None:
+        """Return a stream if `setup_data` has made new loaders."""
+        if self.finding_learning_rate:
+            if isinstance(self._fit._data_fetcher, _StreamFetcher):
+                self._fit._combined_loader = None
+            setup_data()
+            return None
+        with Patches() as patches:  # These count steps, so they must not be held against the number of batches.
+            if self.trainer.limit_train_batches:
+                patches.set(self.trainer, "limit_train_batches", 1.0)
+            patches.set(self.trainer, "val_check_interval", 1.0)
+            patches.set(self.trainer, "log_every_n_steps", 0)
+            setup_data()
+        source, loader = self._fit._data_fetcher, self._fit._combined_loader
+        if source is None or loader is None or isinstance(source, _StreamFetcher):
+            return None
+        if isinstance(source, _DataLoaderIterDataFetcher):
+            raise SwarmError("A swarm has to count the samples of each batch. Let training_step take `batch`.")
+        if self._fit.max_batches == 0:
+            raise SwarmError("The training loader has no batches. Check the dataset, its batch size and drop_last.")
+
+        def restart(new_workers: bool) -> Iterator[Any]:
+            if new_workers:
+                loader.reset()
+            return (batch for batch, *_ in source)
+
+        first = (batch for batch, *_ in iter(source.__next__, None))
+        stream = BatchStream(loader.flattened, first, source.length, restart, batch_size, first_pass)
+        self._fit._data_fetcher = _StreamFetcher(stream, source)
+        return stream
+
+    def load_loader_states(self) -> bool:
+        """Lightning skips this at an epoch's end, which in a swarm is not the end of a pass over the data."""
+        loader, states = self._fit._combined_loader, self._fit._combined_loader_states_to_load
+        if loader is not None and states:
+            loader._load_state_dicts(states)
+            self._fit._combined_loader_states_to_load = []
+        return bool(states)
+
+    def set_epoch_length(self, steps: int | None) -> None:
+        trainer, interval = self.trainer, self.trainer.val_check_interval
+        self._fit.max_batches = steps or math.inf
+        if getattr(trainer, "_val_check_time_interval", None) is not None:
+            return
+        if isinstance(interval, int):
+            if steps and interval > steps and trainer.check_val_every_n_epoch and trainer.enable_validation:
+                raise ValueError(
+                    f"val_check_interval={interval} counts swarm steps, and an epoch has only {steps}. "
+                    "Lower it, or set check_val_every_n_epoch=None to count across epochs."
+                )
+            trainer.val_check_batch = interval
+        elif steps is None and interval != 1.0:
+            raise ValueError("val_check_interval is a fraction of an epoch of unknown length. Set samples_per_epoch.")
+        else:
+            trainer.val_check_batch = max(1, int(steps * interval)) if steps else math.inf
+
+    def validates_after(self, clock: Clock) -> bool:
+        trainer = self.trainer
+        steps = 1 + (clock.step if trainer.check_val_every_n_epoch is None else clock.position)
+        return trainer.enable_validation and steps % (trainer.val_check_batch or math.inf) == 0
+
+    def clock_of_plain_checkpoint(self, target_batch_size: int) -> Clock:
+        """Its position within the epoch counts other batches, so an unfinished epoch starts again."""
+        epoch: Any = self._fit.epoch_progress.current
+        step = self.trainer.global_step
+        finished = epoch.processed < epoch.started and self._epoch.batch_progress.is_last_batch
+        return Clock(step=step, epoch=epoch.processed + finished, samples=step * target_batch_size)
+
+    def start_at(self, clock: Clock, *, in_epoch: bool) -> None:
+        """Set all counters. With `in_epoch`, Lightning takes the epoch's start hooks as called."""
+        for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+            vars(tracker).update(dict.fromkeys(vars(tracker), clock.epoch))
+            vars(tracker).update(ready=clock.epoch + in_epoch, started=clock.epoch + in_epoch)
+        self.rewind_to(clock)
+        for callback in self.trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                callback._last_global_step_saved = clock.step
+
+    def forget_restart(self, patches: Patches, *, in_epoch: bool) -> None:
+        """The clock says where to go on, so Lightning need not work that out from a checkpoint's counters."""
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop._restarting = loop._loaded_from_state_dict = False
+        self._epoch.val_loop.batch_progress.reset()
+        stage = RestartStage.RESTARTED_MID_EPOCH if in_epoch else RestartStage.NONE
+        patches.set(self._fit, "update_restart_stage", lambda: setattr(self._fit, "_restart_stage", stage))
+
+    def rewind_to(self, clock: Clock) -> None:
+        progress = self._epoch.batch_progress
+        for tracker, value in (progress.total, clock.step), (progress.current, clock.position):
+            vars(tracker).update(dict.fromkeys(vars(tracker), value))
+        progress.is_last_batch = False
+        if self._fit._data_fetcher:
+            self._fit._data_fetcher.done = clock.in_last_step_of_epoch
+        self._epoch._batches_that_stepped = clock.step
+        self.set_global_step(clock.step)
+
+    def set_global_step(self, step: int) -> None:
+        automatic = self._epoch.automatic_optimization.optim_progress.optimizer.step
+        for progress in (automatic, self._epoch.manual_optimization.optim_step_progress):
+            progress.total.ready = progress.total.completed = step
+
+    def start_epoch(self) -> None:
+        self.trainer._logger_connector.reset_results()
+        self._fit.reset_restart_stage()
+        self._fit.on_advance_start()
+
+    def save_checkpoints_jumped_over(self, old_step: int, new_step: int) -> None:
+        for callback in self.trainer.checkpoint_callbacks:
+            every = callback._every_n_train_steps if isinstance(callback, ModelCheckpoint) else 0
+            if isinstance(callback, ModelCheckpoint) and every and old_step // every < new_step // every:
+                candidates = callback._monitor_candidates(self.trainer)
+                if callback.monitor in (None, *candidates) and not callback._should_skip_saving_checkpoint(
+                    self.trainer
+                ):
+                    callback._save_topk_checkpoint(self.trainer, candidates)
+                    callback._save_last_checkpoint(self.trainer, candidates)
+
+    def take_over_steps(
+        self,
+        patches: Patches,
+        *,
+        run_step: Callable[[Callable[[], None]], None],
+        optimize: Callable[[Callable[[], dict[str, Any]]], dict[str, Any]],
+        stepped: Callable[[], bool],
+        before_schedulers: Callable[[], None],
+    ) -> None:
+        epoch, automatic, manual = self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization
+
+        def run_closure(optimizer: Optimizer, batch_idx: int, kwargs: Any) -> dict[str, Any]:
+            closure = automatic._make_closure(kwargs, optimizer, batch_idx)
+            closure()
+            result = closure.consume_result()
+            return {} if result.loss is None else result.asdict()
+
+        def update_schedulers(update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if stepped():
+                before_schedulers()
+                update(*args, **kwargs)
+
+        patches.wrap(epoch, "advance", lambda advance, _: run_step(lambda: advance(self._fit._data_fetcher)))
+        patches.wrap(epoch, "update_lr_schedulers", update_schedulers)
+        patches.set(epoch, "_should_accumulate", lambda: not stepped())
+        patches.wrap(self.trainer._logger_connector, "update_train_step_metrics", lambda log: stepped() and log())
+        patches.set(automatic, "run", lambda *args: optimize(lambda: run_closure(*args)))
+        patches.set(automatic, "_make_zero_grad_fn", lambda *_: None)
+        patches.wrap(manual, "run", lambda run, kwargs: optimize(lambda: run(kwargs)))
+        for counting_hook in ("_on_before_step", "_on_after_step"):
+            patches.set(manual, counting_hook, lambda: None)
+
+    def zero_grad(self, optimizer: Optimizer) -> None:
+        self._epoch.automatic_optimization._on_before_zero_grad(optimizer)
+        self._epoch.automatic_optimization._optimizer_zero_grad(self._epoch.batch_idx, optimizer)
+
+    def call_optimizer_step_hook(self, closure: Callable[[], Tensor | None]) -> None:
+        self._epoch.automatic_optimization._optimizer_step(self._epoch.batch_idx, closure)
+
+    def refresh_optimizer_wrappers(self) -> list[Any]:
+        """Make edits to `trainer.optimizers` and to the wrappers that `self.optimizers()` returns reach each other."""
+        strategy = self.trainer.strategy
+        for wrapper in strategy._lightning_optimizers:
+            if "param_groups" in vars(wrapper):
+                wrapper.optimizer.param_groups = vars(wrapper).pop("param_groups")
+        if [id(wrapper.optimizer) for wrapper in strategy._lightning_optimizers] != list(map(id, strategy.optimizers)):
+            strategy.optimizers = [getattr(each, "_optimizer", each) for each in strategy.optimizers]
+        return strategy._lightning_optimizers
+
+    def move_state_to_device(self, optimizer: Optimizer) -> None:
+        _optimizer_to_device(optimizer, self.trainer.strategy.root_device)
+
+    def take_over_epoch_ends(
+        self,
+        patches: Patches,
+        *,
+        validate: Callable[[Callable[[], Any]], Any],
+        after_validation: Callable[[], None],
+        end_epoch: Callable[[Callable[[], None]], None],
+        after_epoch: Callable[[], None],
+    ) -> None:
+        """The `after` functions run once everything is logged, and before EarlyStopping or a checkpoint reads it."""
+
+        def on_evaluation_epoch_end(original: Callable[[], None]) -> None:
+            original()
+            after_validation()
+
+        def on_advance_end(original: Callable[[], None]) -> None:
+            with Patches() as during:
+                during.set(self.trainer, "callbacks", [*self.trainer.callbacks, _AfterModuleEpochEnd(after_epoch)])
+                end_epoch(original)
+
+        patches.wrap(self._epoch.val_loop, "run", validate)
+        patches.wrap(self._epoch.val_loop, "_on_evaluation_epoch_end", on_evaluation_epoch_end)
+        patches.wrap(self._fit, "on_advance_end", on_advance_end)
+
+    @contextlib.contextmanager
+    def validating_one_batch(self) -> Iterator[None]:
+        loop = self._epoch.val_loop
+        loop.setup_data()
+        with Patches() as patches:
+            patches.set(loop, "_max_batches", [min(1, batches) for batches in loop._max_batches])
+            yield
+
+    def take_step_values(self) -> Iterator[tuple[str, Tensor, bool]]:
+        """What `training_step` has just logged for the step: the name, the value, and whether to average it."""
+        for result in self._epoch._results.values():
+            meta, value = result.meta, result._forward_cache
+            fresh = isinstance(value, Tensor) and value is not getattr(result, "_swarm_seen", None)
+            if fresh and meta.fx == "training_step" and meta.on_step and value.numel() == 1:
+                result._swarm_seen = value
+                if meta.is_mean_reduction or meta.is_sum_reduction:
+                    yield meta.name, value, meta.is_mean_reduction
+
+    def set_step_values(self, values: Mapping[str, float]) -> None:
+        tensors = self._tensors(values)
+        self.trainer._logger_connector._callback_metrics.update(tensors)
+        for result in self._epoch._results.values():
+            if result.meta.fx == "training_step" and result.meta.on_step and result.meta.name in tensors:
+                result._forward_cache = result._swarm_seen = tensors[result.meta.name]
+
+    def epoch_values(self) -> Iterator[tuple[str, Tensor, float]]:
+        """Everything that a callback could decide from, with the samples behind it where they are known."""
+        metrics = self.trainer.callback_metrics
+        weights = {name: getattr(result, "cumulated_batch_size", 1) for name, result in self._epoch_results()}
+        for name, value in metrics.items():
+            if isinstance(value, Tensor) and value.numel() == 1:
+                yield name, value, float(weights.get(name, 1))
+
+    def set_epoch_values(self, values: Mapping[str, float]) -> None:
+        connector, tensors = self.trainer._logger_connector, self._tensors(values)
+        connector._callback_metrics.update(tensors)
+        for name, result in self._epoch_results():
+            result._computed = tensors.get(name, result._computed)
+        for logged in (connector._logged_metrics, *self._epoch.val_loop._logged_outputs):
+            logged.update({name: tensors[name] for name in logged.keys() & tensors.keys()})
+
+    def _epoch_results(self) -> Iterator[tuple[str, Any]]:
+        results = self.trainer._results
+        for result in results.values() if results else ():
+            if results and result.meta.on_epoch and result._computed is not None:
+                for name in results._forked_name(result, on_step=False):
+                    yield name, result
+
+    def _tensors(self, values: Mapping[str, float]) -> dict[str, Tensor]:
+        return dict(
+            zip(values, torch.tensor(list(values.values()), device=self.trainer.strategy.root_device), strict=True)
+        )
+
+
+class _AfterModuleEpochEnd(Callback):
+    """Lightning has no hook between the module's `on_train_epoch_end` and the callbacks that monitor a metric."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        patches = Patches()
+
+        def once(hook: Callable[[], None]) -> None:
+            patches.close()  # Before the user's code runs, which may copy or save the module.
+            hook()
+            self._action()
+
+        patches.wrap(pl_module, "on_train_epoch_end", once)
+
+
+def claim_log_folder(logger: Any) -> None:
+    """Peers that start together in one folder would all pick the same version, and write into each other's logs."""
+    while getattr(logger, "_version", "") is None and "://" not in str(logger.root_dir):
+        try:
+            os.makedirs(logger.log_dir)
+        except FileExistsError:
+            logger._version = None

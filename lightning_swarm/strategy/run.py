@@ -1,0 +1,229 @@
+"""A peer's life in a swarm: connect, take over the state if need be, train, and say goodbye."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_swarm.errors import SwarmError, log
+from lightning_swarm.optimizer.means import Means, read_means
+from lightning_swarm.optimizer.rounds import EPOCH, VALIDATION, Decision, Rounds
+from lightning_swarm.optimizer.weights import describe_tensors
+from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.strategy.snapshots import Snapshots, State
+from lightning_swarm.strategy.stats import SwarmStats
+from lightning_swarm.strategy.steps import Outputs, Steps
+from lightning_swarm.swarm.member import Offer
+from lightning_swarm.swarm.messages import Report
+from lightning_swarm.swarm.reports import add_sums
+from lightning_swarm.swarm.spec import Spec
+from lightning_swarm.swarm.swarm import Swarm
+from lightning_swarm.transport.addresses import is_loopback
+from lightning_swarm.transport.endpoint import Endpoint, Identity
+from lightning_swarm.transport.links import short_name
+
+
+class Run:
+    def __init__(self, fit: Fit, identity: Identity) -> None:
+        settings = fit.settings
+        self.addresses: list[str] = []
+        self._fit = fit
+        self._trainer = fit.loops.trainer
+        self._endpoint = Endpoint(settings.host_maddrs, settings.initial_peers, identity)
+        self._swarm = Swarm(self._endpoint, settings.rules, self._check_interrupt)
+        self._rounds = Rounds(self._swarm, fit.team)
+        self._snapshots = Snapshots(self._trainer, fit.clock, fit.optimization, self._rounds)
+        self._patches = Patches()
+        self._steps = Steps(fit, self._rounds, self._snapshots.capture, self._patches)
+        self._downloads = 0
+        self._load_again: State | None = None
+        self._jumped_from: int | None = None
+        self._overtaken = False
+        self._quiet_loggers = self._patches.enter_context(Patches())
+
+    @property
+    def stats(self) -> SwarmStats:
+        tally, connected = self._steps.optimizer.tally, self._swarm.connected
+        return SwarmStats(
+            peers=len(self._swarm.members) if connected else 0,
+            samples=tally.merged_samples,
+            total_samples=self._fit.clock.samples,
+            dropped_batches=dict(tally.dropped),
+            downloads=self._downloads,
+            repairs=self._steps.reconciler.repairs,
+            bytes_sent=self._swarm.peer.links.bytes_sent if connected else 0,
+            seconds_waited=self._swarm.waiter.seconds_waited,
+        )
+
+    def train(self, run_loop: Callable[[], None]) -> None:
+        fit, loops = self._fit, self._fit.loops
+        with self._patches, contextlib.closing(self._swarm):
+            self.addresses, self._rounds.outdated = fit.team.lead(self._connect)
+            fit.optimization.refresh()
+            if self._rounds.outdated:
+                self._catch_up()
+            self._check_epochs_end()
+            in_epoch = fit.resumed and fit.clock.position > 0 and not self._downloads
+            loops.start_at(fit.clock, in_epoch=in_epoch)
+            loops.forget_restart(self._patches, in_epoch=in_epoch)
+            loops.take_over_steps(
+                self._patches,
+                run_step=self._run_step,
+                optimize=self._optimize,
+                stepped=lambda: self._steps.stepped,
+                before_schedulers=self._before_schedulers,
+            )
+            loops.take_over_epoch_ends(
+                self._patches,
+                validate=self._validate,
+                after_validation=lambda: self._pool_metrics(VALIDATION),
+                end_epoch=self._end_epoch,
+                after_epoch=lambda: self._pool_metrics(EPOCH),
+            )
+            run_loop()
+            fit.optimization.refresh()
+            self._swarm.capture = self._snapshots.capture
+        if dropped := self.stats.dropped_batches:
+            log.info(f"Swarm: batches dropped: {', '.join(f'{count} {why}' for why, count in dropped.items())}.")
+
+    def _connect(self) -> tuple[list[str], bool]:
+        settings, clock = self._fit.settings, self._fit.clock
+        if not all(map(is_loopback, [*settings.host_maddrs, *settings.initial_peers])):
+            log.warning(
+                "Swarm: this peer is connected beyond loopback, and anyone who can reach it can read the model and "
+                "send updates. Use a network that you trust, such as a VPN."
+            )
+        facts = {"target_batch_size": str(settings.target_batch_size)} | describe_tensors(
+            self._trainer.lightning_module
+        )
+        self._swarm.connect(settings.run_id, Spec(facts), clock.step, clock.samples)
+        how = "joined a swarm" if len(self._swarm.members) > 1 else "started a swarm"
+        log.info(
+            f"Swarm: peer {short_name(self._swarm.name)} has {how}. Others join by running the same script with\n"
+            f"  INITIAL_PEERS={','.join(self._endpoint.addresses)}"
+        )
+        return self._endpoint.addresses, self._swarm.outdated
+
+    def _check_epochs_end(self) -> None:
+        trainer = self._trainer
+        if self._fit.clock.steps_per_epoch is None and trainer.max_steps == -1 and trainer.max_epochs != -1:
+            raise SwarmError(
+                "The training data has no length, so an epoch would never end. "
+                "Set SwarmStrategy(samples_per_epoch=...), or limit the run with max_steps."
+            )
+
+    def _check_interrupt(self) -> None:
+        if self._trainer.received_sigterm:
+            raise SIGTERMException
+
+    def _catch_up(self) -> None:
+        fit, clock, swarm = self._fit, self._fit.clock, self._swarm
+        self._steps.abandon()
+        own_step, own_steps_per_epoch = clock.step, clock.steps_per_epoch
+        state = self._snapshots.download()
+        self._rounds.outdated = False
+        if state is None:
+            fit.team.lead(self._go_on_alone)
+            return
+        reconfigure = fit.follow_clock(state["clock"])
+        fit.loops.start_at(clock, in_epoch=False)
+        self._snapshots.load(state, reconfigure=reconfigure)
+        self._steps.reconciler.remember_buffers()
+        fit.take_own_order()
+        self._downloads += 1
+        self._load_again, self._jumped_from = state, own_step
+        if swarm.connected:
+            own = f", in place of its own at step {own_step}, which had fewer samples" if own_step else ""
+            log.info(f"Swarm: this peer took over the swarm's state at step {clock.step}{own}.")
+            if reconfigure and (fit.settings.samples_per_epoch or self._trainer.limit_train_batches != 1.0):
+                log.warning(
+                    f"Swarm: an epoch has {clock.steps_per_epoch} steps in this run, and not the {own_steps_per_epoch} "
+                    "that this peer's samples_per_epoch and limit_train_batches ask for. The first peer decides."
+                )
+
+    def _go_on_alone(self) -> None:
+        clock, lost_step = self._fit.clock, self._swarm.applied.steps
+        if lost_step and not clock.step:
+            raise SwarmError(
+                f"The swarm was at step {lost_step}, but its last member left before this peer had the state. "
+                "Start a peer from a checkpoint, or this one again to train from the beginning."
+            )
+        if lost_step:
+            log.warning(f"Swarm: every member with the state of step {lost_step} is gone. Going on from {clock.step}.")
+        self._swarm.start_over(clock.step, clock.samples)
+
+    def _run_step(self, run_batch: Callable[[], None]) -> None:
+        fit, steps = self._fit, self._steps
+        if self._trainer.overfit_batches and not fit.clock.position and fit.stream.position:
+            fit.stream.rewind()
+        while True:
+            if self._rounds.outdated:
+                self._jump()
+            if not steps.optimizer.started:
+                fit.optimization.make_planned_changes(fit.optimization.plan.due(fit.clock.step, fit.clock.epoch))
+            else:  # Callbacks that log at the start of a batch have done so for this step.
+                self._quiet_loggers.set(self._trainer, "log_every_n_steps", 0)
+            fit.loops.rewind_to(fit.clock)
+            steps.begin_batch()
+            try:
+                run_batch()
+            except StopIteration:
+                raise SwarmError(
+                    "on_train_batch_start returned -1, but one peer cannot end the swarm's epoch. "
+                    "Use limit_train_batches, or set trainer.should_stop."
+                ) from None
+            if steps.stepped:
+                break
+        if self._jumped_from is not None:
+            fit.loops.save_checkpoints_jumped_over(self._jumped_from, fit.clock.step)
+            self._jumped_from = None
+
+    def _jump(self) -> None:
+        fit, epoch = self._fit, self._fit.clock.epoch
+        self._catch_up()
+        fit.loops.start_at(fit.clock, in_epoch=fit.clock.epoch == epoch and not fit.finished)
+        if fit.finished:
+            self._overtaken = True
+            raise StopIteration
+        if fit.clock.epoch != epoch:
+            fit.loops.start_epoch()
+
+    def _optimize(self, train: Callable[[], Outputs]) -> Outputs:
+        self._quiet_loggers.close()
+        if self._load_again:
+            # The donor had run this step's hooks, and now this peer has too. What they changed must not count twice.
+            state, self._load_again = self._load_again, None
+            self._snapshots.load(state, reconfigure=False)
+        self._fit.optimization.restore_schedulers(last_chance=True)
+        return self._steps.optimize(train)
+
+    def _before_schedulers(self) -> None:
+        self._fit.optimization.refresh()
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        # A peer that is catching up has the swarm's result already. One batch lets the hooks see something.
+        behind = self._fit.team.lead(lambda: self._swarm.is_decided((self._fit.clock.step, VALIDATION)))
+        with self._fit.loops.validating_one_batch() if behind else contextlib.nullcontext():
+            return validate()
+
+    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        if not self._overtaken:
+            end_epoch()
+
+    def _pool_metrics(self, phase: int) -> None:
+        team, means = self._fit.team, Means()
+        if (
+            team.size == 1
+            and len(self._swarm.members) == 1
+            and not self._swarm.is_decided((self._fit.clock.step, phase))
+        ):
+            return
+        for name, value, weight in self._fit.loops.epoch_values():
+            means.add(name, value, weight)
+        outcome = self._rounds.take_part(
+            (self._fit.clock.step, phase), lambda: Offer(Report(sums=add_sums(team.gather(means.sums()))))
+        )
+        if isinstance(outcome, Decision):
+            self._fit.loops.set_epoch_values(read_means(outcome.plan.report.sums))

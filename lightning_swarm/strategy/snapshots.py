@@ -1,0 +1,81 @@
+"""The whole training state, on its way from a member to a joiner."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Checkpoint, Timer
+
+from lightning_swarm.errors import log, printable
+from lightning_swarm.optimizer import tree, weights
+from lightning_swarm.optimizer.rounds import Rounds
+from lightning_swarm.strategy.clock import Clock
+from lightning_swarm.strategy.optimization import Optimization
+
+State = dict[str, Any]
+
+# No optimizer keeps anywhere near this much for a weight, so a larger download is refused before it is allocated.
+_MAX_BYTES_PER_VALUE = 128
+_MAX_OTHER_BYTES = 256 << 20
+
+
+class Snapshots:
+    def __init__(self, trainer: Any, clock: Clock, optimization: Optimization, rounds: Rounds) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._clock = clock
+        self._optimization = optimization
+        self._rounds = rounds
+        self._told_of: set[str] = set()
+
+    def capture(self, have: Collection[bytes]) -> list[np.ndarray]:
+        blobs, left_out = tree.flatten(
+            {
+                "clock": asdict(self._clock),
+                "weights": weights.read_weights(self._module, have),
+                "optimization": self._optimization.describe(),
+                **self._optimization.states(),
+                "callbacks": {key: callback.state_dict() for key, callback in self._shared_callbacks().items()},
+            }
+        )
+        for key in set(left_out) - self._told_of:
+            self._told_of.add(key)
+            log.warning(
+                f"Swarm: the state entry {printable(key)} is neither data nor tensors, so joiners keep their own."
+            )
+        return blobs
+
+    def download(self) -> State | None:
+        """None if no member has the state any longer."""
+        team = self._rounds.team
+        blobs: list[np.ndarray] = []
+
+        def fetch() -> list[int] | None:
+            values = sum(tensor.numel() for tensor in [*self._module.parameters(), *self._module.buffers()])
+            have = list(weights.frozen_digests(self._module).values())
+            snapshot = self._rounds.swarm.download(_MAX_BYTES_PER_VALUE * values + _MAX_OTHER_BYTES, have)
+            blobs.extend(snapshot.blobs if snapshot else ())
+            return None if snapshot is None else [blob.size for blob in blobs]
+
+        sizes = team.lead(fetch)
+        if sizes is None:
+            return None
+        blobs = blobs or [np.empty(size, np.uint8) for size in sizes]
+        team.broadcast(map(torch.from_numpy, blobs))
+        return tree.unflatten(blobs)
+
+    def load(self, state: State, *, reconfigure: bool) -> None:
+        weights.load_weights(self._module, state["weights"])
+        self._optimization.restore(state["optimization"], state, reconfigure=reconfigure)
+        for key, callback in self._shared_callbacks().items():
+            if state["callbacks"].get(key):
+                # A copy, since callbacks keep and change what they are given, and the state may be loaded again.
+                callback.load_state_dict(callback.state_dict() | copy.deepcopy(state["callbacks"][key]))
+
+    def _shared_callbacks(self) -> dict[str, Callback]:
+        """Checkpoint paths and elapsed time belong to one machine."""
+        return {each.state_key: each for each in self._trainer.callbacks if not isinstance(each, Checkpoint | Timer)}

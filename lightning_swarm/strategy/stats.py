@@ -1,0 +1,21 @@
+"""What a peer can tell about its part in a run."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwarmStats:
+    peers: int = 0
+    """The members, this one included."""
+    samples: int = 0
+    """This peer's samples that went into steps, in this `fit`."""
+    total_samples: int = 0
+    """The samples in all steps of the run so far."""
+    dropped_batches: dict[str, int] = field(default_factory=dict)
+    """By reason: "not finite", "late" or "outdated"."""
+    downloads: int = 0
+    """How often this peer took over the swarm's state."""
+    repairs: int = 0
+    """How often parameters differed between peers, and were made equal."""
+    bytes_sent: int = 0
+    seconds_waited: float = 0.0

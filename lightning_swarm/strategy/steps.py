@@ -1,0 +1,211 @@
+"""One swarm step inside Lightning's loop: local batches until the swarm has enough, then the shared update."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.plugins import Precision
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_swarm.errors import SwarmError, log
+from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Update
+from lightning_swarm.optimizer.reconcile import Reconciler
+from lightning_swarm.optimizer.rounds import Rounds
+from lightning_swarm.optimizer.scaling import LossScaling
+from lightning_swarm.optimizer.tally import NOT_FINITE
+from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.manual import DeferredCalls
+from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.swarm.swarm import Capture, Turn
+
+Outputs = dict[str, Any]
+
+# The returned loss travels among the logged values, under a name that nobody logs.
+_LOSS = ""
+
+
+class Steps:
+    def __init__(self, fit: Fit, rounds: Rounds, capture: Capture, patches: Patches) -> None:
+        trainer, settings = fit.loops.trainer, fit.settings
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scaling = LossScaling(scaler, trainer.strategy.root_device)
+        self.optimizer = CollaborativeOptimizer(rounds, scaling, settings.target_batch_size, settings.grad_codec)
+        self.reconciler = Reconciler(trainer.lightning_module, rounds, settings.state_codec)
+        self.stepped = True
+        """False from the first batch of a step until its update."""
+        self._fit = fit
+        self._trainer = trainer
+        self._rounds = rounds
+        self._capture = capture
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._deferred = DeferredCalls(trainer)
+        self._applying = False
+        self._batch_began = 0.0
+        self._guards = patches.enter_context(contextlib.ExitStack())
+        patches.callback(self._deferred.release)
+        patches.set(trainer.precision_plugin, "optimizer_step", self._optimizer_step)
+        patches.set(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
+        patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
+        if scaling.active:
+            patches.set(scaler, "unscale_", scaling.unscale)
+
+    def begin_batch(self) -> None:
+        self.stepped = False
+        self._batch_began = time.perf_counter()
+
+    def abandon(self) -> None:
+        self._deferred.release()
+        self.optimizer.discard()
+
+    def optimize(self, train: Callable[[], Outputs]) -> Outputs:
+        """Stands in for Lightning's handling of a batch. `train` runs `training_step` and its backward pass."""
+        optimization, outputs = self._fit.optimization, None
+        turn: Update | Turn = Turn.MORE
+        if not self.optimizer.started:
+            self._take_up_changes()
+            asked = time.perf_counter()
+            turn = self._poll()
+            self._batch_began += time.perf_counter() - asked
+        if turn is Turn.MORE:
+            outputs = self._train(train)
+            with optimization.as_at_last_refresh():
+                turn = self._poll()
+        if isinstance(turn, Update):
+            with optimization.as_at_last_refresh():
+                self._apply(turn)
+            self._finish(turn)
+            if outputs is None and _LOSS in turn.metrics:
+                outputs = {"loss": self._loss(turn)}
+        return outputs or {}
+
+    def _take_up_changes(self) -> None:
+        layout = self._fit.optimization.refresh()
+        if layout is not getattr(self.optimizer, "layout", None):
+            self.optimizer.use(layout)
+            self._guards.close()
+            for optimizer in layout.optimizers:
+                self._guards.enter_context(optimizer.register_step_pre_hook(self._refuse_local_step))
+
+    def _train(self, train: Callable[[], Outputs]) -> Outputs:
+        optimizer, size = self.optimizer, self._fit.stream.size
+        if not self._automatic:
+            self._deferred.hold_schedulers()
+        with self._fit.optimization.as_at_last_refresh():
+            outputs = train()
+            if self._automatic and not optimizer.started:
+                self._take_up_changes()  # training_step may have made them itself.
+            skipped = self._automatic and not outputs
+            if self._automatic and not skipped:
+                optimizer.collect(optimizer.layout.optimizers[0])
+            not_finite = optimizer.tally.dropped[NOT_FINITE]
+            kept = optimizer.finish_batch(size, time.perf_counter() - self._batch_began, skipped=skipped)
+        if optimizer.tally.dropped[NOT_FINITE] > not_finite:
+            self.reconciler.rescue_buffers()
+        logged = list(self._fit.loops.take_step_values())
+        if kept:
+            optimizer.calls = list(self._deferred.calls)
+            for name, value, is_mean in logged:
+                optimizer.means.add(name, value, size if is_mean else None)
+            if isinstance(loss := outputs.get("loss"), Tensor) and loss.numel() == 1:
+                optimizer.means.add(_LOSS, loss, size)
+        return outputs
+
+    def _poll(self) -> Update | Turn:
+        fit, clock = self._fit, self._fit.clock
+        reconcile = (
+            (clock.step + 1) % fit.settings.optimizer.average_state_every == 0
+            or clock.step + 1 == self._trainer.max_steps
+            or clock.in_last_step_of_epoch
+            or fit.loops.validates_after(clock)
+        )
+        self._rounds.swarm.capture = self._capture_between_batches
+        try:
+            return self.optimizer.poll(clock.step, reconcile=reconcile)
+        finally:
+            self._rounds.swarm.capture = None
+
+    def _capture_between_batches(self, have: Collection[bytes]) -> list[np.ndarray]:
+        with self._deferred.released():
+            return self._capture(have)
+
+    def _apply(self, update: Update) -> None:
+        fit = self._fit
+        self._deferred.release()
+        fit.loops.set_step_values({name: value for name, value in update.metrics.items() if name != _LOSS})
+        self.stepped = self._applying = True
+        try:
+            if self._automatic:
+                fit.loops.zero_grad(self.optimizer.layout.optimizers[0])
+            self.optimizer.apply(update, lambda optimizer: self._step(optimizer, update))
+        finally:
+            self._applying = False
+        fit.optimization.bindings.accept_rates()
+        self._deferred.step_schedulers(update.calls)
+
+    def _step(self, optimizer: Optimizer, update: Update) -> None:
+        if not self._automatic:
+            clip = self._deferred.clipping(update.calls, optimizer)
+            self._optimizer_step(optimizer, self._trainer.lightning_module, clip)
+            return
+        losses = [self._loss(update)]
+
+        def closure() -> Tensor:
+            if not losses:
+                raise SwarmError(
+                    f"{type(optimizer).__name__} evaluates the loss twice in one step, which a swarm cannot do: "
+                    "the gradient comes from all peers' batches. Use an optimizer that calls its closure once."
+                )
+            return losses.pop()
+
+        self._fit.loops.call_optimizer_step_hook(closure)
+
+    def _finish(self, update: Update) -> None:
+        fit, plan, rounds = self._fit, update.decision.plan, self._rounds
+        fit.clock.tick(plan.head.samples)
+        fit.loops.set_global_step(fit.clock.step)
+        if update.reconcile:
+            alone = rounds.team.lead(lambda: len(rounds.swarm.members) == 1)
+            self.reconciler.reconcile(fit.clock.step, self.optimizer.tally.merged_samples, alone=alone)
+        if fit.settings.verbose and rounds.team.rank == 0:
+            log.info(
+                f"Swarm: step {fit.clock.step}, {plan.report.samples} samples from {len(plan.sources)} peers, "
+                f"{plan.shares.get(rounds.swarm.name, 0)} of them from this one."
+            )
+
+    def _loss(self, update: Update) -> Tensor:
+        return torch.tensor(update.metrics.get(_LOSS, torch.nan), device=self._trainer.strategy.root_device)
+
+    def _optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        if self._applying:  # The base class's way, as the mean gradient is unscaled and needs no GradScaler.
+            return Precision.optimizer_step(self._trainer.precision_plugin, optimizer, model, closure, **kwargs)
+        if self._automatic or self.stepped:
+            self._refuse_local_step(optimizer)
+        result = closure()
+        self.optimizer.collect(optimizer)
+        return result
+
+    def _clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
+    ) -> None:
+        if self._applying or self._automatic:  # The base class has no objection to fused optimizers.
+            Precision.clip_gradients(self._trainer.precision_plugin, optimizer, clip_val, gradient_clip_algorithm)
+        else:
+            self._deferred.note_clipping(optimizer, clip_val, gradient_clip_algorithm)
+
+    def _refuse_local_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._applying:
+            raise SwarmError(
+                f"{type(optimizer).__name__}.step() was called directly, which would move this peer's weights alone. "
+                "In manual optimization, call it in training_step on what self.optimizers() returns, without "
+                "use_pl_optimizer=False."
+            )
+
+    def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self.optimizer.started:
+            self._fit.optimization.refresh()
+        with self._fit.optimization.as_at_last_refresh(), self._deferred.released():
+            save(*args, **kwargs)

@@ -1,0 +1,219 @@
+"""The strategy that users pass to the Trainer."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.nn import Module
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_swarm.optimizer.blueprint import optimizer_state
+from lightning_swarm.optimizer.team import Team
+from lightning_swarm.strategy import checks, hivemind_arguments, options
+from lightning_swarm.strategy.changes import Change, check_changes
+from lightning_swarm.strategy.clock import Clock
+from lightning_swarm.strategy.files import write_atomically
+from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.internals import claim_log_folder
+from lightning_swarm.strategy.options import NetworkOptions, OptimizerOptions, Settings
+from lightning_swarm.strategy.run import Run
+from lightning_swarm.strategy.stats import SwarmStats
+from lightning_swarm.transport.endpoint import Identity
+from lightning_swarm.transport.engine import CompressionBase
+
+
+class SwarmStrategy(DDPStrategy):
+    """Trains one model together with every other peer of the same run.
+
+    Args:
+        target_batch_size: The samples in one step, counted over the whole swarm.
+        run_id: Any text. Peers train together only if theirs is the same.
+        initial_peers: Addresses of any live peer, or of a hivemind DHT node. Unset, they are read from the variable
+            PL_INITIAL_PEERS or INITIAL_PEERS. With none, this peer starts a swarm.
+        host_maddrs: Addresses to listen on. Unset, a free port on loopback.
+        min_peers: No step is taken with fewer peers.
+        samples_per_epoch: Unset, the length of the first peer's training set.
+        batch_size: The samples in one local batch. Unset, it is read from every batch.
+        algorithm: Must be unset, which is exact gradient averaging.
+        grad_compression: "fp16", or hivemind's Float16Compression, halves the gradients' traffic.
+        state_averaging_compression: The same for buffers, such as BatchNorm statistics.
+        optimizer_kwargs: How rounds run.
+        network: How long to wait for other machines.
+        changes: Planned changes to what is trained.
+        verbose: Log a line for every step.
+    """
+
+    strategy_name = "swarm"
+
+    def __init__(
+        self,
+        target_batch_size: int,
+        *,
+        run_id: str = "lightning_run",
+        initial_peers: list[str] | str | None = None,
+        host_maddrs: list[str] | str | None = None,
+        min_peers: int = 1,
+        samples_per_epoch: int | None = None,
+        batch_size: int | None = None,
+        algorithm: None = None,
+        grad_compression: CompressionBase | str | None = None,
+        state_averaging_compression: CompressionBase | str | None = None,
+        optimizer_kwargs: OptimizerOptions | dict[str, Any] = OptimizerOptions(),  # noqa: B008, it is frozen
+        network: NetworkOptions | dict[str, Any] = NetworkOptions(),  # noqa: B008
+        changes: list[Change] | None = None,
+        verbose: bool = False,
+        **flat_optimizer_kwargs: Any,
+    ) -> None:
+        super().__init__()
+        defaults = {name: each.default for name, each in inspect.signature(SwarmStrategy).parameters.items()}
+        given = {name: value for name, value in locals().items() if name in defaults}
+        optimizer = hivemind_arguments.sort_out(optimizer_kwargs, flat_optimizer_kwargs, given, defaults)
+        if algorithm is not None:
+            raise checks.bad_value("algorithm", "None, for exact gradient averaging", algorithm)
+        if not isinstance(given["run_id"], str):
+            raise checks.bad_value("run_id", "text", given["run_id"])
+        self.settings = Settings(
+            target_batch_size=checks.count("target_batch_size", given["target_batch_size"]),
+            run_id=given["run_id"],
+            initial_peers=options.initial_peers(initial_peers),
+            host_maddrs=options.host_maddrs(host_maddrs),
+            min_peers=checks.count("min_peers", min_peers),
+            starting_peers=options.starting_peers(),
+            samples_per_epoch=checks.optional_count("samples_per_epoch", samples_per_epoch),
+            batch_size=checks.optional_count("batch_size", given["batch_size"]),
+            grad_codec=options.codec("grad_compression", given["grad_compression"]),
+            state_codec=options.codec("state_averaging_compression", given["state_averaging_compression"]),
+            optimizer=optimizer,
+            network=checks.options("network", network, NetworkOptions),
+            changes=check_changes(changes),
+            verbose=checks.flag("verbose", given["verbose"]),
+        )
+        self._clock = Clock()
+        self._identity = Identity()
+        self._fit: Fit | None = None
+        self._run: Run | None = None
+        self._last_stats = SwarmStats()
+
+    def __repr__(self) -> str:
+        # The Trainer of the other package rejects this class with its repr, which is the only place to explain.
+        hint = " [for lightning.pytorch: import Trainer and LightningModule from there, not from pytorch_lightning]"
+        return f"SwarmStrategy({self.settings.target_batch_size})" + hint * ("pytorch_lightning" in sys.modules)
+
+    @property
+    def addresses(self) -> list[str]:
+        """What other peers can pass as `initial_peers`. Known from `on_train_start` until `fit` ends."""
+        return self._run.addresses if self._run else []
+
+    @property
+    def stats(self) -> SwarmStats:
+        return self._run.stats if self._run else self._last_stats
+
+    @override
+    def _configure_launcher(self) -> None:
+        if self.world_size > 1:
+            raise ValueError(
+                f"SwarmStrategy trains on one device for each peer, but the Trainer has {self.world_size}. "
+                "Set devices=1, and start a peer for each device."
+            )
+
+    @override
+    def setup_distributed(self) -> None:
+        pass
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        trainer = self._trainer
+        for logger in trainer.loggers if self.is_global_zero else ():
+            if isinstance(logger, CSVLogger | TensorBoardLogger):
+                claim_log_folder(logger)
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._fit = Fit(trainer, self.settings, Team(), self._clock)
+            self._fit.patches.wrap(trainer.fit_loop, "run", partial(self._train, self._fit))
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        Strategy.setup(self, trainer)
+
+    @override
+    def _setup_model(self, model: Module) -> Any:
+        # No DDP wrapper: it would reduce in every batch, and miss parameters that are unfrozen later.
+        return model
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        if self._fit:
+            self._fit.optimization.configured += 1
+
+    @override
+    def teardown(self) -> None:
+        if self._fit:
+            self._fit.patches.close()
+        super().teardown()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer_state(optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if self._fit and "optimizer_states" in checkpoint:
+            self._fit.save(checkpoint)
+        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        if self.is_global_zero and type(self.checkpoint_io) is TorchCheckpointIO:
+            write_atomically(filepath, save)
+        else:
+            save(filepath)
+
+    @override
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        with contextlib.suppress(FileNotFoundError):  # A peer that shares the folder was quicker.
+            super().remove_checkpoint(filepath)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        if self._fit and self._trainer.state.fn == TrainerFn.FITTING:
+            self._fit.load_clock(checkpoint)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self._fit is not None
+        load_plain = partial(super().load_optimizer_state_dict, checkpoint)
+        self._fit.load_optimization(cast(dict[str, Any], checkpoint), load_plain)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "_fit": None,
+            "_run": None,
+            "_identity": Identity(),
+            "_clock": replace(self._clock),
+        }
+
+    @property
+    def _trainer(self) -> Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    def _train(self, fit: Fit, run_loop: Callable[[], None]) -> None:
+        if not fit.prepare():
+            run_loop()
+            return
+        self._run = Run(fit, self._identity)
+        try:
+            self._run.train(run_loop)
+        finally:
+            self._last_stats, self._run = self._run.stats, None
