@@ -34,6 +34,9 @@ class Accumulator:
         ]
         self.clear()
 
+    def serves(self, parameters: list[list[Parameter]]) -> bool:
+        return [list(map(id, each)) for each in parameters] == [list(map(id, each)) for each in self._parameters]
+
     def clear(self) -> None:
         # Slots are overwritten by their first gradient, which saves a pass to zero them.
         self._used = [[False] * len(each) for each in self._parameters]

@@ -55,11 +55,11 @@ class CollaborativeOptimizer:
         self._told_of_rates = False
 
     def use(self, layout: Layout) -> None:
-        assert not self.tally.samples
-        layout.check()
         self.layout = layout
-        del self._accumulator  # The old one goes first, so that there are never two.
-        self._accumulator = Accumulator(layout.trained)
+        if not self._accumulator.serves(layout.trained):
+            assert not self.tally.samples
+            del self._accumulator  # The old one goes first, so that there are never two.
+            self._accumulator = Accumulator(layout.trained)
 
     def collect(self, optimizer: Optimizer) -> None:
         """Take an optimizer's gradients. They count only once the whole batch has turned out finite."""

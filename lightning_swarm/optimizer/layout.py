@@ -1,6 +1,7 @@
 """What is trained: which parameters are in which group of which optimizer, and which are frozen."""
 
 import contextlib
+import operator
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -35,6 +36,10 @@ class Layout:
     def matches(self, optimizers: Sequence[Optimizer]) -> bool:
         flags = [parameter.requires_grad for parameter in self.parameters.values()]
         return flags == self._flags and _identity(optimizers) == self._identity
+
+    def trains_alike(self, other: "Layout") -> bool:
+        same_objects = all(map(operator.is_, self.parameters.values(), other.parameters.values()))
+        return same_objects and self.terms == other.terms
 
     def check(self) -> None:
         known = {id(parameter) for parameter in self.parameters.values()}

@@ -135,7 +135,7 @@ def _sampler_owner(loader: Any) -> Any:
 
 
 def _sequential(loader: Any) -> bool:
-    return isinstance(loader, list) or type(getattr(_sampler_owner(loader), "sampler", None)) is SequentialSampler
+    return type(getattr(_sampler_owner(loader), "sampler", None)) is SequentialSampler
 
 
 def _shuffle(loader: Any, seed: int, patches: Patches) -> bool:

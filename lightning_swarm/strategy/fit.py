@@ -34,6 +34,8 @@ class Fit:
         self.patches = Patches()
         self.resumed = False
         self.has_data = False
+        self.plateaus_due: set[str] = set()
+        """The intervals whose ReduceLROnPlateau has its value, and has not stepped. Checkpoints fall in that gap."""
         self._resume_position = 0
         self._trainer = trainer
         self._may_reorder = self.loops.may_reorder_data
@@ -90,6 +92,7 @@ class Fit:
             "clock": asdict(self.clock),
             "data_position": self.stream.position if self.has_data else 0,
             "optimization": self.optimization.describe(),
+            "plateau_steps": self._plateau_steps(),
         }
 
     def load_clock(self, checkpoint: Mapping[str, Any]) -> None:
@@ -113,11 +116,24 @@ class Fit:
             self.loops.start_at(self.clock, in_epoch=False)
             self.optimization.restore(checkpoint[CHECKPOINT_KEY]["optimization"], checkpoint, reconfigure=False)
             checkpoint["lr_schedulers"] = []  # Lightning would load them again, by position.
+            for index, value in checkpoint[CHECKPOINT_KEY]["plateau_steps"]:
+                scheduler = self._trainer.lr_scheduler_configs[index].scheduler
+                self._trainer.lightning_module.lr_scheduler_step(scheduler, value)
         else:
             load_plain()
             plain = self.loops.clock_of_plain_checkpoint(self.settings.target_batch_size)
             self.clock.step, self.clock.epoch, self.clock.position = plain.step, plain.epoch, 0
             self.clock.samples = plain.samples
+
+    def _plateau_steps(self) -> list[tuple[int, float]]:
+        clock, metrics = self.clock, self._trainer.callback_metrics
+        counts = {"step": clock.position or clock.steps_per_epoch or 0, "epoch": clock.epoch}
+        return [
+            (index, float(metrics[config.monitor]))
+            for index, config in enumerate(self._trainer.lr_scheduler_configs)
+            if config.reduce_on_plateau and config.interval in self.plateaus_due and config.monitor in metrics
+            if counts[config.interval] % config.frequency == 0
+        ]
 
     def _load_data(self, setup_data: Callable[[], None]) -> None:
         stream = self.loops.load_data(setup_data, self.settings.batch_size, self.clock.epoch)

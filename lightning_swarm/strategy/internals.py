@@ -189,7 +189,7 @@ class Loops:
         run_step: Callable[[Callable[[], None]], None],
         optimize: Callable[[Callable[[], dict[str, Any]]], dict[str, Any]],
         stepped: Callable[[], bool],
-        before_schedulers: Callable[[], None],
+        update_schedulers: Callable[[Callable[[], None], str, bool], None],
     ) -> None:
         epoch, automatic, manual = self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization
 
@@ -199,13 +199,13 @@ class Loops:
             result = closure.consume_result()
             return {} if result.loss is None else result.asdict()
 
-        def update_schedulers(update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        def update_lr_schedulers(update: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
             if stepped():
-                before_schedulers()
-                update(*args, **kwargs)
+                plateau = update_plateau_schedulers
+                update_schedulers(lambda: update(interval, plateau), interval, plateau)
 
         patches.wrap(epoch, "advance", lambda advance, _: run_step(lambda: advance(self._fit._data_fetcher)))
-        patches.wrap(epoch, "update_lr_schedulers", update_schedulers)
+        patches.wrap(epoch, "update_lr_schedulers", update_lr_schedulers)
         patches.set(epoch, "_should_accumulate", lambda: not stepped())
         patches.wrap(self.trainer._logger_connector, "update_train_step_metrics", lambda log: stepped() and log())
         patches.set(automatic, "run", lambda *args: optimize(lambda: run_closure(*args)))
@@ -228,7 +228,8 @@ class Loops:
             if "param_groups" in vars(wrapper):
                 wrapper.optimizer.param_groups = vars(wrapper).pop("param_groups")
         if [id(wrapper.optimizer) for wrapper in strategy._lightning_optimizers] != list(map(id, strategy.optimizers)):
-            strategy.optimizers = [getattr(each, "_optimizer", each) for each in strategy.optimizers]
+            strategy.optimizers[:] = [getattr(each, "_optimizer", each) for each in strategy.optimizers]
+            strategy.optimizers = strategy.optimizers  # The setter makes new wrappers.
         return strategy._lightning_optimizers
 
     def move_state_to_device(self, optimizer: Optimizer) -> None:

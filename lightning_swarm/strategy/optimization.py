@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, printable
 from lightning_swarm.optimizer import blueprint
 from lightning_swarm.optimizer.layout import Layout, carry_state_by_name
+from lightning_swarm.optimizer.rates import Rates, impose_rates, read_rates
 from lightning_swarm.optimizer.schedulers import SchedulerBindings
 from lightning_swarm.strategy.changes import Change, Plan
 from lightning_swarm.strategy.internals import Loops
@@ -37,6 +38,7 @@ class Optimization:
         self._waiting_schedulers: tuple[Any, Any] | None = None
         self._patches = Patches()
         self._wrappers: list[Any] = []
+        self._before_step = self._after_step = self._summary()
 
     def close(self) -> None:
         self._patches.close()
@@ -65,6 +67,29 @@ class Optimization:
         self.bindings.refresh(optimizers, [config.scheduler for config in configs], regrouped=regrouped)
         self._configs = [replace(config) for config in configs]
         return layout
+
+    def end_step(self) -> None:
+        self._after_step = self._summary()
+
+    def begin_step(self) -> Layout:
+        layout = self.refresh()
+        self._before_step = self._summary()
+        return layout
+
+    def absorb_repeats(self) -> Layout:
+        """A batch hook that tests `global_step` makes its change again for each local batch of that step.
+
+        Peers run different numbers of them, so the change has to count once.
+        """
+        assert self.layout is not None
+        optimizers = self._strategy.optimizers
+        if self._before_step == self._after_step:
+            return self.layout
+        if self.layout.matches(optimizers):
+            impose_rates(optimizers, self._before_step[0])
+        elif not self.layout.trains_alike(Layout(self._module, optimizers)):
+            return self.layout
+        return self.refresh()
 
     def make_planned_changes(self, numbers: list[int]) -> None:
         for number in numbers:
@@ -167,6 +192,10 @@ class Optimization:
         ]
         self._waiting_schedulers = None
         self.bindings.reset()
+
+    def _summary(self) -> tuple[Rates, list[object]]:
+        parts = [self.layout, *(config.scheduler for config in self._strategy.lr_scheduler_configs)]
+        return read_rates(self._strategy.optimizers), parts
 
     def _read_switches(self) -> dict[str, dict[str, bool]]:
         return {

@@ -60,8 +60,8 @@ class Run:
     def train(self, run_loop: Callable[[], None]) -> None:
         fit, loops = self._fit, self._fit.loops
         with self._patches, contextlib.closing(self._swarm):
-            self.addresses, self._rounds.outdated = fit.team.lead(self._connect)
             fit.optimization.refresh()
+            self.addresses, self._rounds.outdated = fit.team.lead(self._connect)
             if self._rounds.outdated:
                 self._catch_up()
             self._check_epochs_end()
@@ -73,7 +73,7 @@ class Run:
                 run_step=self._run_step,
                 optimize=self._optimize,
                 stepped=lambda: self._steps.stepped,
-                before_schedulers=self._before_schedulers,
+                update_schedulers=self._update_schedulers,
             )
             loops.take_over_epoch_ends(
                 self._patches,
@@ -199,8 +199,15 @@ class Run:
         self._fit.optimization.restore_schedulers(last_chance=True)
         return self._steps.optimize(train)
 
-    def _before_schedulers(self) -> None:
+    def _update_schedulers(self, update: Callable[[], None], interval: str, plateau: bool) -> None:
+        if plateau:
+            self._fit.plateaus_due.discard(interval)
+        elif interval == "step":
+            self._fit.plateaus_due.add(interval)
         self._fit.optimization.refresh()
+        update()
+        if not plateau:  # These run before on_train_batch_end, whose changes belong to the next step.
+            self._fit.optimization.end_step()
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
         # A peer that is catching up has the swarm's result already. One batch lets the hooks see something.
@@ -214,6 +221,8 @@ class Run:
 
     def _pool_metrics(self, phase: int) -> None:
         team, means = self._fit.team, Means()
+        if self._fit.clock.position == 0:
+            self._fit.plateaus_due.add("epoch")
         if (
             team.size == 1
             and len(self._swarm.members) == 1

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Update
+from lightning_swarm.optimizer.layout import Layout
 from lightning_swarm.optimizer.reconcile import Reconciler
 from lightning_swarm.optimizer.rounds import Rounds
 from lightning_swarm.optimizer.scaling import LossScaling
@@ -66,12 +67,13 @@ class Steps:
         optimization, outputs = self._fit.optimization, None
         turn: Update | Turn = Turn.MORE
         if not self.optimizer.started:
-            self._take_up_changes()
+            self._use(optimization.begin_step())
             asked = time.perf_counter()
             turn = self._poll()
             self._batch_began += time.perf_counter() - asked
         if turn is Turn.MORE:
             outputs = self._train(train)
+            self._use(optimization.absorb_repeats())
             with optimization.as_at_last_refresh():
                 turn = self._poll()
         if isinstance(turn, Update):
@@ -82,8 +84,7 @@ class Steps:
                 outputs = {"loss": self._loss(turn)}
         return outputs or {}
 
-    def _take_up_changes(self) -> None:
-        layout = self._fit.optimization.refresh()
+    def _use(self, layout: Layout) -> None:
         if layout is not getattr(self.optimizer, "layout", None):
             self.optimizer.use(layout)
             self._guards.close()
@@ -97,7 +98,7 @@ class Steps:
         with self._fit.optimization.as_at_last_refresh():
             outputs = train()
             if self._automatic and not optimizer.started:
-                self._take_up_changes()  # training_step may have made them itself.
+                self._use(self._fit.optimization.begin_step())  # training_step may have made a change itself.
             skipped = self._automatic and not outputs
             if self._automatic and not skipped:
                 optimizer.collect(optimizer.layout.optimizers[0])

@@ -1,6 +1,7 @@
 """The one place that imports hivemind, undoing what that import does to the whole process."""
 
 import logging
+import multiprocessing
 import sys
 import warnings
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch.multiprocessing
 
 _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
+_start_method = multiprocessing.get_start_method(allow_none=True)
 _warning_level_name = logging.getLevelName(logging.WARNING)
 with warnings.catch_warnings():
     from hivemind.compression import CompressionBase, Float16Compression, NoCompression, ScaledFloat16Compression
@@ -17,6 +19,7 @@ with warnings.catch_warnings():
     from hivemind.utils import get_dht_time
     from hivemind.utils.multiaddr import Multiaddr
 torch.multiprocessing.set_sharing_strategy(_sharing_strategy)
+multiprocessing.set_start_method(_start_method, force=True)
 logging.addLevelName(logging.WARNING, _warning_level_name)
 
 __all__ = [

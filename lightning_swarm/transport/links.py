@@ -107,8 +107,7 @@ class Links:
             writer.close()
 
     async def _write(self, peer: str, channel: str, link: _Outgoing) -> None:
-        # uvloop raises RuntimeError for a write to a closed stream; base58 raises ValueError.
-        with contextlib.suppress(*NETWORK_ERRORS, asyncio.TimeoutError, RuntimeError, ValueError):
+        with contextlib.suppress(*NETWORK_ERRORS, asyncio.TimeoutError):
             peer_id = PeerID.from_base58(peer.partition("-")[2])
             opening = self._daemon.call_binary_stream_handler(peer_id, _protocol(peer))
             _, reader, writer = await asyncio.wait_for(opening, _OPEN_SECONDS)
@@ -120,7 +119,8 @@ class Links:
                 link.wake.clear()
                 while link.queue:
                     for header, body in link.queue[0]:
-                        writer.writelines([_LENGTHS.pack(len(header), len(body)) + header, body])
+                        writer.write(_LENGTHS.pack(len(header), len(body)) + header)
+                        writer.write(body)
                         self.bytes_sent += _LENGTHS.size + len(header) + len(body)
                         await writer.drain()
                     link.queue.popleft()

@@ -6,8 +6,6 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import uvloop
-
 from lightning_swarm.errors import log
 
 T = TypeVar("T")
@@ -15,7 +13,8 @@ T = TypeVar("T")
 
 class NetworkThread:
     def __init__(self) -> None:
-        self._loop = uvloop.new_event_loop()
+        # Not uvloop, which learns of the daemon's exit through SIGCHLD. Lightning and DataLoader replace that handler.
+        self._loop = asyncio.SelectorEventLoop()
         # hivemind leaves failed tasks behind for every peer that vanishes; ours report their own errors.
         self._loop.set_exception_handler(lambda _, context: log.debug("network thread: %s", context))
         self._thread = threading.Thread(target=self._run, name="lightning-swarm", daemon=True)

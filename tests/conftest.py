@@ -1,0 +1,40 @@
+import threading
+
+import psutil
+import pytest
+import torch
+from harness import Peers
+from hypothesis import HealthCheck, settings
+
+from lightning_swarm.transport.seed import seed_node
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpu"):
+        if torch.cuda.device_count() < (marker.args or [1])[0]:
+            pytest.skip("needs more CUDA devices")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own folder and variables, and fails if it leaves a network thread or a daemon behind."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("PL_INITIAL_PEERS", "INITIAL_PEERS", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    yield
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("lightning-swarm")]
+    assert not [child for child in psutil.Process().children() if child.name() == "p2pd"]
+
+
+@pytest.fixture
+def peers(tmp_path):
+    with seed_node() as addresses:
+        group = Peers(addresses, tmp_path)
+        yield group
+        for process in group.processes:
+            process.stop()

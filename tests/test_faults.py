@@ -1,0 +1,207 @@
+"""Real processes that are killed, frozen, late or stuck. test_protocol.py covers far more schedules, in memory."""
+
+import itertools
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from harness import Net, Validated, assert_matches_replay, assert_one_model, hold_for_peers, loader, on, wait_until
+
+from lightning_swarm import SwarmError, SwarmTimeoutError
+from lightning_swarm.swarm.butterfly import Butterfly
+from lightning_swarm.swarm.exchanges import Exchanges
+from lightning_swarm.swarm.messages import Chunk
+from lightning_swarm.swarm.transfer import Uploads
+
+SWARM = {"target_batch_size": 48}
+
+
+def longest_pause(record):
+    return max(later - earlier for earlier, later in itertools.pairwise(record.times.values()))
+
+
+def once(action):
+    calls = itertools.count()
+    return lambda *args: next(calls) or action()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_in_exchange(reduced):
+    """Die on the fifth piece of a vector, or of a result, that arrives."""
+    accept, pieces = Butterfly.accept, itertools.count(1)
+
+    def faulty(self, sender, chunk, body):
+        if chunk.reduced == reduced and next(pieces) == 5:
+            die()
+        accept(self, sender, chunk, body)
+
+    Butterfly.accept = faulty
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"callbacks": [on("on_after_backward", lambda *_: die(), step=4)]},
+        {"prepare": lambda: die_in_exchange(reduced=False)},
+        {"prepare": lambda: die_in_exchange(reduced=True)},
+    ],
+    ids=["in a batch", "while reducing", "while receiving"],
+)
+def test_survivors_of_a_kill_lose_nothing(peers, victim, fault):
+    started = [peers.start(SWARM, together=3, max_steps=12, **(fault if i == victim else {})) for i in range(3)]
+    records = [process.result() for process in started if process is not started[victim]]
+    started[victim].process.join(10)
+    assert started[victim].process.exitcode == -signal.SIGKILL
+    assert_one_model(*records)
+    assert all(record.end == 12 and not record.stats.dropped_batches for record in records)
+    assert any(record.said("is out of reach") for record in records)
+    assert sum(len(record.samples.get(11, [])) for record in records) >= 48
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
+def test_frozen_member_is_left_behind_and_comes_back(peers, tmp_path, victim):
+    def freeze():
+        (tmp_path / "frozen").touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    swarm = SWARM | {"network": {"heartbeat_timeout": 1.0}}
+    own = [{"callbacks": [hold_for_peers(3, 20, tmp_path / "gone on")]} for _ in range(3)]
+    own[victim] = {"callbacks": [on("on_after_backward", once(freeze), step=4)]}
+    common = {"model": Net(pause=0.005), "data": loader(8, 288), "max_epochs": 10}
+    started = [peers.start(swarm, together=3, **common, **each) for each in own]
+    wait_until((tmp_path / "gone on").exists)
+    os.kill(started[victim].process.pid, signal.SIGCONT)
+    records = [process.result() for process in started]
+    assert_one_model(*records)
+    assert records[victim].stats.dropped_batches.keys() == {"outdated"}
+    assert 10 not in records[victim].weights
+    assert [(record.end, record.final_epoch) for record in records] == [(60, 10)] * 3
+    assert records[victim].samples.keys() & set(range(25, 60))
+
+
+def test_late_batch_is_dropped_after_matchmaking_time_and_its_peer_replays(peers, tmp_path):
+    def hang():
+        wait_until((tmp_path / "gone on").exists)
+
+    gone_on = on("on_train_batch_start", lambda *_: (tmp_path / "gone on").touch(), step=20)
+    first, late = peers.train(
+        SWARM | {"matchmaking_time": 0.5},
+        {"callbacks": [gone_on]},
+        {"callbacks": [on("on_after_backward", once(hang), step=4)]},
+        model=Validated(pause=0.005),
+        val=loader(8, 64),
+        max_steps=60,
+    )
+    assert_one_model(first, late)
+    assert (late.stats.downloads, late.stats.dropped_batches) == (1, {"late": 1})
+    assert late.said("raise matchmaking_time")
+    assert late.weights.keys() == first.weights.keys()
+    assert late.validations == first.validations
+    del late.samples[4]
+    assert_matches_replay([first, late], Net())
+
+
+def swallow_pieces(seconds):
+    """Lose what arrives of the third exchange, for a while, as a link that has gone bad would."""
+    receive, attempts = Exchanges.receive, {}
+
+    async def faulty(self, sender, chunk: Chunk, body):
+        attempts.setdefault(chunk.attempt, time.monotonic())
+        if len(attempts) < 3 or time.monotonic() > list(attempts.values())[2] + seconds:
+            await receive(self, sender, chunk, body)
+
+    Exchanges.receive = faulty
+
+
+@pytest.mark.parametrize("option", ["next_chunk_timeout", "allreduce_timeout"])
+def test_stalled_exchange_is_retried(peers, option):
+    # Without the option, the stall would outlast wait_timeout.
+    swarm = SWARM | {option: 0.5, "network": {"wait_timeout": 10}}
+    records = peers.train(swarm, {}, {"prepare": lambda: swallow_pieces(0.2)}, max_steps=6)
+    assert_one_model(*records)
+    assert_matches_replay(records, Net())
+    assert longest_pause(records[0]) > 0.3
+
+
+def test_averaging_timeout_ends_a_stalled_step(peers):
+    limited = SWARM | {"averaging_timeout": 1, "matchmaking_time": 1, "shutdown_timeout": 0.2}
+    first = peers.start(SWARM, together=2, max_steps=6)
+    second = peers.start(limited, together=2, prepare=lambda: swallow_pieces(100), max_steps=6)
+    with pytest.raises(SwarmTimeoutError, match="longer than averaging_timeout=1 s"):
+        second.result(20)  # Without shutdown_timeout, it would stay for the stalled exchange.
+    assert first.result().end == 6
+
+
+def test_shutdown_timeout_bounds_the_goodbye(peers, tmp_path):
+    def freeze():
+        wait_until((tmp_path / "ending").exists)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def end(trainer, model):
+        (tmp_path / "ending").touch()
+        wait_until(lambda: psutil.Process(coordinator).status() == psutil.STATUS_STOPPED)
+
+    swarm = SWARM | {"network": {"heartbeat_timeout": 600}}
+    coordinator = peers.start(swarm, together=2, callbacks=[on("on_train_end", once(freeze))], max_steps=2).process.pid
+    leaver = peers.start(swarm | {"shutdown_timeout": 0.1}, callbacks=[on("on_train_end", end)], max_steps=2)
+    wait_until((tmp_path / "ending").exists)
+    assert leaver.result(8).end == 2  # The default would be 10 s.
+
+
+def break_uploads(then):
+    frames = Uploads.frames
+
+    def faulty(self, *args):
+        yield from itertools.islice(frames(self, *args), 3)
+        then()
+
+    Uploads.frames = faulty
+
+
+def test_load_state_timeout_ends_a_stalled_download(peers, tmp_path):
+    hold = on("on_train_end", lambda *_: wait_until((tmp_path / "done").exists))
+    callbacks = [hold_for_peers(2, 2, tmp_path / "go"), hold]
+    peers.start(SWARM, prepare=lambda: break_uploads(lambda: None), callbacks=callbacks, max_steps=4)
+    with pytest.raises(SwarmTimeoutError, match="longer than load_state_timeout=1 s"):
+        peers.start(SWARM | {"load_state_timeout": 1}, after=tmp_path / "go", max_steps=4).result()
+
+
+def test_joiner_goes_on_from_another_donor(peers, tmp_path):
+    common = {"model": Net(pause=0.02), "max_steps": 40}
+    first = peers.start(SWARM, together=2, callbacks=[hold_for_peers(3, 5, tmp_path / "go")], **common)
+    donor = peers.start(SWARM, together=2, prepare=lambda: break_uploads(die), **common)
+    late = peers.start(SWARM, after=tmp_path / "go", **common | {"model": Net(seed=1)}).result()
+    assert_one_model(first.result(), late)
+    assert donor.process.exitcode == -signal.SIGKILL
+    assert late.stats.samples > 0
+
+
+def test_joiner_does_not_pass_its_random_weights_off_as_a_lost_swarm(peers, tmp_path):
+    peers.start(
+        SWARM,
+        prepare=lambda: break_uploads(die),
+        callbacks=[hold_for_peers(2, 5, tmp_path / "go")],
+        model=Net(pause=0.02),
+        max_steps=400,
+    )
+    with pytest.raises(SwarmError, match="its last member left before this peer had the state"):
+        peers.start(SWARM, after=tmp_path / "go", max_steps=400).result()
+
+
+def test_dead_daemon_is_an_error_and_not_a_quiet_solo_run(peers):
+    def kill_daemon():
+        (daemon,) = psutil.Process().children()
+        daemon.kill()
+
+    common = {"model": Net(pause=0.01), "max_steps": 30}
+    first = peers.start(SWARM, together=2, **common)
+    second = peers.start(SWARM, together=2, callbacks=[on("on_after_backward", once(kill_daemon), step=3)], **common)
+    with pytest.raises(SwarmError, match=r"daemon \(p2pd\) has exited"):
+        second.result()
+    assert first.result().end == 30
