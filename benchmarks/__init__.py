@@ -1,0 +1,1 @@
+"""Timings of SwarmStrategy beside its alternatives. Run them with `make benchmark`."""

@@ -1,0 +1,1 @@
+"""One peer of each contender. Each module runs as a process of its own."""
