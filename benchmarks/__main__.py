@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.network import Host, hosts
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.scenarios import BATCH_SIZE, SCENARIOS
 from benchmarks.workload import FASHION_MNIST
 
 ROOT = Path(__file__).parent.parent
@@ -33,7 +33,9 @@ def run_once(scenario: str, contender: str, machines: list[Host]) -> list[dict[s
             command = host.command([str(python), "-m", module, scenario, contender, str(rank), addresses, folder])
             environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
             processes.append(
-                subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True)
+                subprocess.Popen(
+                    command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
+                )
             )
             stack.callback(_end_group, processes[-1])
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -51,11 +53,15 @@ def _end_group(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-def summarize(contender: str, peers: list[dict[str, Any]]) -> tuple[float, float | None]:
+def summarize(scenario: str, contender: str, peers: list[dict[str, Any]]) -> tuple[float, float | None]:
     """Steps a second, and the seconds of one exchange, which is the wait of the peer that came last."""
+    if contender == "limit":  # The step ends with its last batch, if each batch goes to whoever ends it first.
+        batches = SCENARIOS[scenario].target // BATCH_SIZE
+        ends = sorted(peer["batch_seconds"] * count for peer in peers for count in range(1, batches + 1))
+        return 1 / ends[batches - 1], None
     rates = [peer["steps_per_second"] for peer in peers]
     waits = [min(step) for step in zip(*(peer.get("exchange_seconds", []) for peer in peers), strict=False)]
-    return sum(rates) if contender == "limit" else median(rates), median(waits) if waits else None
+    return median(rates), median(waits) if waits else None
 
 
 def main() -> None:
@@ -74,7 +80,7 @@ def main() -> None:
         runs: dict[str, list[tuple[float, float | None]]] = {each: [] for each in contenders}
         with hosts(SCENARIOS[name].peers) as machines:
             for contender in contenders * given.runs:
-                runs[contender].append(summarize(contender, run_once(name, contender, machines)))
+                runs[contender].append(summarize(name, contender, run_once(name, contender, machines)))
         rates = {contender: [rate for rate, _ in each] for contender, each in runs.items()}
         for contender, own in rates.items():
             ratio = f"{median(rates['swarm']) / median(own):.2f}x" if "swarm" in rates else ""

@@ -31,14 +31,14 @@ class Scenario:
 
 _ALL = ("swarm", "ddp", "torchft", "hivemind")
 SCENARIOS = {
-    "lone-1M": Scenario(contenders=("swarm", "plain"), widths=MLP_1M, target=256, steps=400, sleeps=(0,)),
-    "lone-100M": Scenario(contenders=("swarm", "plain"), widths=MLP_100M, target=256, steps=6, warm_up=2, sleeps=(0,)),
-    "equal": Scenario(contenders=(*_ALL, "limit"), widths=MLP_269K, target=256, steps=100, sleeps=(0.02, 0.02)),
+    "lone-1M": Scenario(contenders=("swarm", "plain"), widths=MLP_1M, target=256, steps=300, sleeps=(0,)),
+    "lone-100M": Scenario(contenders=("swarm", "plain"), widths=MLP_100M, target=128, steps=6, warm_up=1, sleeps=(0,)),
+    "equal": Scenario(contenders=(*_ALL, "limit"), widths=MLP_269K, target=256, steps=60, sleeps=(0.02, 0.02)),
     "uneven": Scenario(
-        contenders=(*_ALL, "limit"), widths=MLP_269K, target=512, steps=24, warm_up=4, sleeps=(0.02, 0.08)
+        contenders=(*_ALL, "limit"), widths=MLP_269K, target=512, steps=14, warm_up=3, sleeps=(0.02, 0.08)
     ),
-    "real-compute": Scenario(contenders=_ALL, widths=MLP_1M, target=2048, steps=80, sleeps=(0, 0), pinned=True),
+    "real-compute": Scenario(contenders=_ALL, widths=MLP_1M, target=2048, steps=40, sleeps=(0, 0), pinned=True),
     "large": Scenario(
-        contenders=("swarm", "stream", "ddp", "hivemind"), widths=MLP_100M, target=64, steps=8, warm_up=2, sleeps=(0, 0)
+        contenders=("swarm", "stream", "ddp", "hivemind"), widths=MLP_100M, target=64, steps=5, warm_up=2, sleeps=(0, 0)
     ),
 }

@@ -58,7 +58,9 @@ class Job:
 
     def loader(self) -> DataLoader:
         def read(name: str, offset: int) -> Tensor:
-            return torch.tensor(np.frombuffer(gzip.decompress((FASHION_MNIST / name).read_bytes()), np.uint8, -1, offset))
+            return torch.tensor(
+                np.frombuffer(gzip.decompress((FASHION_MNIST / name).read_bytes()), np.uint8, -1, offset)
+            )
 
         images, labels = read("train-images-idx3-ubyte.gz", 16), read("train-labels-idx1-ubyte.gz", 8)
         data = TensorDataset(images.view(-1, 784) / 255, labels.long())

@@ -298,6 +298,9 @@ class Peers:
         def job():
             if after or not is_first:
                 wait_until((after or first_is_up).exists)
+            # Batches far shorter than the scheduler's noise would make a peer look too slow to be given one.
+            model = arguments.setdefault("model", Net())
+            model.pause = model.pause or 0.005
             if prepare:
                 prepare()
             callbacks = [on("on_train_start", lambda *_: first_is_up.touch()), *arguments.pop("callbacks", ())]

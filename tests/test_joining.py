@@ -173,7 +173,7 @@ def test_min_peers_holds_every_step_back_and_explains_the_wait(monkeypatch):
     monkeypatch.setattr("lightning_swarm.swarm.waiting.EXPLAIN_AFTER_SECONDS", 0.5)
     messages, model = [], Net()
     monkeypatch.setattr("lightning_swarm.errors.log.info", messages.append)
-    with pytest.raises(SwarmTimeoutError, match="min_peers: 1 of 2 peers are here. Start more peers"):
+    with pytest.raises(SwarmTimeoutError, match=r"min_peers: 1 of 2 peers are here. Start more peers"):
         train(model, swarm=SWARM | {"min_peers": 2, "network": {"wait_timeout": 2}}, max_steps=1)
     assert not model.samples
     assert any("waiting for min_peers" in message for message in messages)

@@ -151,7 +151,7 @@ def test_default_listens_on_loopback_and_host_maddrs_changes_that(tmp_path):
 def test_port_in_use_is_explained():
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(SwarmError, match="Cannot listen on .* free port"),
+        pytest.raises(SwarmError, match=r"Cannot listen on .* free port"),
     ):
         train(swarm=SWARM | {"host_maddrs": f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}"}, max_steps=1)
 

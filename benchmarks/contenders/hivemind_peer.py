@@ -7,7 +7,7 @@ import hivemind
 from benchmarks.scenarios import BATCH_SIZE
 from benchmarks.workload import Job
 
-MAX_SECONDS = 300
+MAX_SECONDS = 90
 
 if __name__ == "__main__":
     job = Job.from_arguments()

@@ -1,8 +1,7 @@
-"""The limit: each peer runs batches in a bare PyTorch loop and never communicates. Their rates are added up."""
+"""The limit: each peer runs batches in a bare PyTorch loop and never communicates."""
 
 import time
 
-from benchmarks.scenarios import BATCH_SIZE
 from benchmarks.workload import Job
 
 SECONDS = 4
@@ -16,4 +15,4 @@ if __name__ == "__main__":
     while (elapsed := time.perf_counter() - started) < SECONDS:
         job.loss(model, next(batches)).backward()
         count += 1
-    job.publish(f"result-{job.rank}", {"steps_per_second": count * BATCH_SIZE / job.scenario.target / elapsed})
+    job.publish(f"result-{job.rank}", {"batch_seconds": elapsed / count})

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     """Costs one pass and one host synchronization, however many tensors there are: a sum keeps NaN and infinity."""
-    sums = [tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors]
+    sums = [tensor.sum(dtype=torch.float32 if tensor.itemsize < 4 else None) for tensor in tensors]
     return not sums or math.isfinite(torch.stack(sums).sum().item())
 
 

@@ -90,22 +90,29 @@ class CollaborativeOptimizer:
         self.started = True
         return kept
 
-    def poll(self, step: int, *, reconcile: bool) -> Update | Turn:
+    def wants_more(self, step: int) -> bool:
+        rounds = self._rounds
+        return rounds.team.lead(lambda: rounds.swarm.plainly_wants_more((step, WORK), self.tally.samples))
+
+    def poll(self, step: int, reconcile: Callable[[], bool]) -> Update | Turn:
         """Wait until the step is decided, wants another batch (MORE), or this peer needs a download (OUTDATED)."""
         outcome = self._rounds.take_part(
-            (step, WORK), lambda: self._offer(reconcile), self.tally.samples, self.tally.pace
+            (step, WORK), lambda: self._offer(reconcile()), self.tally.samples, self.tally.pace
         )
         if outcome is Turn.MORE:
             return outcome
         if isinstance(outcome, Decision) and outcome.plan.report.terms == self.layout.terms:
             return self._read(outcome)
-        if not isinstance(outcome, Turn) and self.started:
+        if not isinstance(outcome, Turn):
             terms = outcome.terms if isinstance(outcome, Rejection) else outcome.plan.report.terms
-            raise SwarmMismatchError(
-                f"At step {step}, this peer no longer trains what the swarm trains: {self.layout.difference(terms)}. "
-                "Nothing of it was averaged. Make changes on every peer, from global_step or current_epoch."
-            )
-        # A peer that ran no batch may have missed a change that training_step makes.
+            problem = f"this peer no longer trains what the swarm trains: {self.layout.difference(terms)}"
+            if self.started:
+                raise SwarmMismatchError(
+                    f"At step {step}, {problem}. Nothing of it was averaged. "
+                    "Make changes on every peer, from global_step or current_epoch."
+                )
+            # A peer that ran no batch may just have missed a change that training_step makes.
+            log.warning(f"Swarm: at step {step}, {problem}. It takes over the swarm's state.")
         self._rounds.give_up_state()
         return Turn.OUTDATED
 

@@ -18,13 +18,14 @@ class Means:
 
     def add(self, name: str, value: Tensor, weight: float | None) -> None:
         """Values without a weight are added up, not averaged."""
-        self._values.append(value.detach().reshape(()))
+        self._values.append(value.reshape(()) if value.ndim else value)
         self._labels.append((name, weight))
 
     def sums(self) -> dict[str, float]:
         sums: dict[str, float] = defaultdict(float)
         if self._values:
-            values = torch.stack([value.to(self._values[0].device) for value in self._values]).tolist()
+            device = self._values[0].device
+            values = torch.stack([each if each.device == device else each.to(device) for each in self._values]).tolist()
             for (name, weight), value in zip(self._labels, values, strict=True):
                 sums[_SUM + name] += value if weight is None else value * weight
                 if weight is not None:

@@ -7,6 +7,7 @@ the last of them is allowed to count, so schedulers, validation, loggers and pro
 import contextlib
 import math
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -124,7 +125,7 @@ class Loops:
     def validates_after(self, clock: Clock) -> bool:
         trainer = self.trainer
         steps = 1 + (clock.step if trainer.check_val_every_n_epoch is None else clock.position)
-        return trainer.enable_validation and steps % (trainer.val_check_batch or math.inf) == 0
+        return steps % (trainer.val_check_batch or math.inf) == 0 and trainer.enable_validation
 
     def clock_of_plain_checkpoint(self, target_batch_size: int) -> Clock:
         """Its position within the epoch counts other batches, so an unfinished epoch starts again."""
@@ -160,6 +161,9 @@ class Loops:
             self._fit._data_fetcher.done = clock.in_last_step_of_epoch
         self._epoch._batches_that_stepped = clock.step
         self.set_global_step(clock.step)
+
+    def repeat_batch(self) -> None:
+        self._epoch.batch_progress.increment_by(-1)
 
     def set_global_step(self, step: int) -> None:
         automatic = self._epoch.automatic_optimization.optim_progress.optimizer.step
@@ -207,8 +211,16 @@ class Loops:
         patches.wrap(epoch, "advance", lambda advance, _: run_step(lambda: advance(self._fit._data_fetcher)))
         patches.wrap(epoch, "update_lr_schedulers", update_lr_schedulers)
         patches.set(epoch, "_should_accumulate", lambda: not stepped())
-        patches.wrap(self.trainer._logger_connector, "update_train_step_metrics", lambda log: stepped() and log())
+        connector = self.trainer._logger_connector
+        patches.wrap(connector, "update_train_step_metrics", lambda log: stepped() and log())
+        # Reading the values of a batch that completes no step would only cost a host synchronization.
+        patches.wrap(
+            connector, "on_batch_end", lambda end: end() if stepped() else setattr(epoch._results, "batch", None)
+        )
         patches.set(automatic, "run", lambda *args: optimize(lambda: run_closure(*args)))
+        # Lightning inspects the signature of training_step for every batch. Once is enough.
+        names = list(epoch._build_kwargs(OrderedDict(), None, 0))
+        patches.set(epoch, "_build_kwargs", lambda _, *values: OrderedDict(zip(names, values, strict=False)))
         patches.set(automatic, "_make_zero_grad_fn", lambda *_: None)
         patches.wrap(manual, "run", lambda run, kwargs: optimize(lambda: run(kwargs)))
         for counting_hook in ("_on_before_step", "_on_after_step"):

@@ -41,7 +41,8 @@ class Run:
         self._load_again: State | None = None
         self._jumped_from: int | None = None
         self._overtaken = False
-        self._quiet_loggers = self._patches.enter_context(Patches())
+        self._log_every_n_steps = self._trainer.log_every_n_steps
+        self._patches.set(self._trainer, "log_every_n_steps", self._log_every_n_steps)
 
     @property
     def stats(self) -> SwarmStats:
@@ -135,7 +136,7 @@ class Run:
         self._downloads += 1
         self._load_again, self._jumped_from = state, own_step
         if swarm.connected:
-            own = f", in place of its own at step {own_step}, which had fewer samples" if own_step else ""
+            own = f", in place of its own at step {own_step}" if own_step else ""
             log.info(f"Swarm: this peer took over the swarm's state at step {clock.step}{own}.")
             if reconfigure and (fit.settings.samples_per_epoch or self._trainer.limit_train_batches != 1.0):
                 log.warning(
@@ -162,10 +163,13 @@ class Run:
             if self._rounds.outdated:
                 self._jump()
             if not steps.optimizer.started:
+                fit.loops.rewind_to(fit.clock)
+                self._log_every_n_steps = self._trainer.log_every_n_steps
                 fit.optimization.make_planned_changes(fit.optimization.plan.due(fit.clock.step, fit.clock.epoch))
-            else:  # Callbacks that log at the start of a batch have done so for this step.
-                self._quiet_loggers.set(self._trainer, "log_every_n_steps", 0)
-            fit.loops.rewind_to(fit.clock)
+            else:
+                fit.loops.repeat_batch()
+                # Callbacks that log at the start of a batch have done so for this step.
+                self._trainer.log_every_n_steps = 0
             steps.begin_batch()
             try:
                 run_batch()
@@ -191,7 +195,7 @@ class Run:
             fit.loops.start_epoch()
 
     def _optimize(self, train: Callable[[], Outputs]) -> Outputs:
-        self._quiet_loggers.close()
+        self._trainer.log_every_n_steps = self._log_every_n_steps
         if self._load_again:
             # The donor had run this step's hooks, and now this peer has too. What they changed must not count twice.
             state, self._load_again = self._load_again, None

@@ -74,6 +74,8 @@ class Steps:
         if turn is Turn.MORE:
             outputs = self._train(train)
             self._use(optimization.absorb_repeats())
+            if self.optimizer.wants_more(self._fit.clock.step):
+                return outputs
             with optimization.as_at_last_refresh():
                 turn = self._poll()
         if isinstance(turn, Update):
@@ -112,22 +114,24 @@ class Steps:
             for name, value, is_mean in logged:
                 optimizer.means.add(name, value, size if is_mean else None)
             if isinstance(loss := outputs.get("loss"), Tensor) and loss.numel() == 1:
-                optimizer.means.add(_LOSS, loss, size)
+                optimizer.means.add(_LOSS, loss.detach() if loss.requires_grad else loss, size)
         return outputs
 
     def _poll(self) -> Update | Turn:
+        self._rounds.swarm.capture = self._capture_between_batches
+        try:
+            return self.optimizer.poll(self._fit.clock.step, self._ends_with_reconciling)
+        finally:
+            self._rounds.swarm.capture = None
+
+    def _ends_with_reconciling(self) -> bool:
         fit, clock = self._fit, self._fit.clock
-        reconcile = (
+        return (
             (clock.step + 1) % fit.settings.optimizer.average_state_every == 0
             or clock.step + 1 == self._trainer.max_steps
             or clock.in_last_step_of_epoch
             or fit.loops.validates_after(clock)
         )
-        self._rounds.swarm.capture = self._capture_between_batches
-        try:
-            return self.optimizer.poll(clock.step, reconcile=reconcile)
-        finally:
-            self._rounds.swarm.capture = None
 
     def _capture_between_batches(self, have: Collection[bytes]) -> list[np.ndarray]:
         with self._deferred.released():

@@ -8,7 +8,7 @@ import torch
 from lightning_swarm.swarm.codecs import CODECS
 from lightning_swarm.swarm.member import StartExchange
 from lightning_swarm.swarm.messages import Chunk, encode
-from lightning_swarm.transport.links import BadFrameError, Frame
+from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHUNK_BYTES = 1 << 19
 
@@ -60,7 +60,7 @@ class Butterfly:
                 self._publish(start, end)
                 yield
 
-    def accept(self, sender: str, chunk: Chunk, body: bytes) -> None:
+    def accept(self, sender: str, chunk: Chunk, body: bytes | memoryview) -> None:
         start = chunk.start
         end, reducer = self._missing.get(start, (start, None))
         if not (sender == reducer if chunk.reduced else sender in self._missing_parts.get(start, ())):

@@ -8,7 +8,8 @@ from lightning_swarm.swarm.butterfly import Butterfly
 from lightning_swarm.swarm.member import Member, StartExchange
 from lightning_swarm.swarm.messages import Chunk
 from lightning_swarm.swarm.rules import Rules
-from lightning_swarm.transport.links import BadFrameError, Links
+from lightning_swarm.transport.links import Links
+from lightning_swarm.transport.stream import BadFrameError
 
 CHANNEL = "tensors"
 # Pieces may overtake their plan, which comes from another peer. Past this, their sender has to wait.
@@ -39,14 +40,14 @@ class Exchanges:
             self._current.aborted = True
             self._current = None
 
-    async def receive(self, sender: str, chunk: Chunk, body: bytes) -> None:
+    async def receive(self, sender: str, chunk: Chunk, body: bytes | memoryview) -> None:
         if self._current and self._current.attempt == chunk.attempt:
             self._accept(self._current, sender, chunk, body)
             return
         early = self._early.get(sender)
         if not early or early[0][0].attempt != chunk.attempt:
             early = self._early[sender] = []
-        early.append((chunk, body))
+        early.append((chunk, bytes(body)))
         if len(early) * len(body) > _MAX_EARLY_BYTES:
             self._plan_arrived.clear()
             try:
@@ -88,7 +89,7 @@ class Exchanges:
                 self._stall(butterfly, [sender])
         self._finish_if_complete(butterfly)
 
-    def _accept(self, butterfly: Butterfly, sender: str, chunk: Chunk, body: bytes) -> None:
+    def _accept(self, butterfly: Butterfly, sender: str, chunk: Chunk, body: bytes | memoryview) -> None:
         self.last_progress = time.monotonic()
         butterfly.accept(sender, chunk, body)
         self._finish_if_complete(butterfly)

@@ -14,6 +14,7 @@ _CATCH_UP_STEPS = 2
 # A member that a step does not need still runs a batch whenever that costs the others less than this share of
 # their time. Its pace stays known, and its data stays in use.
 _SPARE_BATCH_COST = 0.05
+_NEGLIGIBLE_SECONDS = 0.005
 # Below this, lateness is scheduling noise, and not worth a round trip.
 _JITTER_SECONDS = 0.05
 
@@ -101,7 +102,7 @@ class Gathering:
         step_seconds = max(seconds.values())
         for name, seat in seats.items():
             if not promised[name] and not extra.get(name):
-                delay = seat.batch_seconds - step_seconds
+                delay = seat.batch_seconds - step_seconds - _NEGLIGIBLE_SECONDS
                 # A first batch is often far slower than the rest, so it alone does not rule a member out.
                 if seat.batches_seen < 2 or delay <= _SPARE_BATCH_COST * (now - seat.last_contributed):
                     extra[name], seconds[name] = 1, min(seat.batch_seconds, step_seconds)

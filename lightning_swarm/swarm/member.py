@@ -69,7 +69,8 @@ class Member:
         self._last_status: Status | None = None
 
     def wanted(self, key: Key) -> int:
-        return self.quota.samples if self.quota and key == (self.quota.step, WORK) else 0
+        quota = self.quota
+        return quota.samples if quota and key == (quota.step, WORK) else 0
 
     def reach(self, key: Key, offer: Offer | None) -> None:
         self.key, self.offer = key, offer

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from lightning_swarm.transport.links import BadFrameError
+from lightning_swarm.transport.stream import BadFrameError
 
 PROTOCOL_VERSION = 1
 
@@ -200,7 +200,7 @@ _decoder = msgspec.msgpack.Decoder(_Any)
 encode = msgspec.msgpack.encode
 
 
-def decode(header: bytes) -> Message:
+def decode(header: bytes | memoryview) -> Message:
     try:
         return _decoder.decode(header)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

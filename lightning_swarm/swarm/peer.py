@@ -27,7 +27,8 @@ from lightning_swarm.swarm.rules import Rules
 from lightning_swarm.swarm.spec import Spec
 from lightning_swarm.swarm.transfer import Download, Uploads
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.links import BadFrameError, Links, new_name, short_name
+from lightning_swarm.transport.links import Links, new_name, short_name
+from lightning_swarm.transport.stream import BadFrameError
 
 _CONTROL = "control"
 _TICK_SECONDS = 0.05
@@ -65,7 +66,7 @@ class Peer:
             task.cancel()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._take_leave(), timeout)
-        self.links.close()
+        await self.links.close()
 
     def send(self, peer: str, message: Message) -> None:
         """Queue a message. Needs the lock."""
@@ -118,7 +119,7 @@ class Peer:
                     self._strangers.add(peer)
                     log.warning(f"Swarm: peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}.")
 
-    async def _receive(self, sender: str, header: bytes, body: bytes) -> None:
+    async def _receive(self, sender: str, header: memoryview, body: memoryview) -> None:
         message = decode(header)
         if isinstance(message, Chunk):
             with self.lock:

@@ -112,6 +112,13 @@ class Swarm:
         with self.peer.lock:
             return any(entry.key == key for entry in self._member.history.backlog)
 
+    def plainly_wants_more(self, key: Key, samples: int) -> bool:
+        """A quick look, without the lock, for after each batch. If False, `take_part` has the answer."""
+        self._check_interrupt()
+        peer, member = self.peer, self._member
+        undisturbed = member.history.synced and not member.offer and not peer.uploads.requests and not peer.failure
+        return undisturbed and member.wanted(key) > samples
+
     def take_part(self, key: Key, samples: int, pace: Pace | None, offer: Offer | None) -> Entry | Rejection | Turn:
         """Wait until the round `key` is decided, or needs something from this peer, which has `samples` for it.
 

@@ -16,7 +16,7 @@ from lightning_swarm.swarm.messages import (
     StateRequest,
     encode,
 )
-from lightning_swarm.transport.links import BadFrameError, Frame
+from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHANNEL = "state"
 _ASK_NEXT_SECONDS = 2.0
@@ -104,7 +104,7 @@ class Download:
         if peer == self.donor and not self.snapshot:
             self.restart()
 
-    def receive(self, sender: str, message: StateOffer | StateChunk, body: bytes, now: float) -> None:
+    def receive(self, sender: str, message: StateOffer | StateChunk, body: memoryview, now: float) -> None:
         if message.id != self._id or sender not in self._asked or self.snapshot:
             return
         if isinstance(message, StateOffer):

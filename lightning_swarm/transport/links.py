@@ -8,27 +8,17 @@ queue behind tensors.
 import asyncio
 import contextlib
 import re
-import struct
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from lightning_swarm.errors import log, printable
 from lightning_swarm.transport.engine import NETWORK_ERRORS, Daemon, PeerID
+from lightning_swarm.transport.stream import BadFrameError, Frame, Stream
 
-Frame = tuple[bytes, bytes | memoryview]
-"""A header and a body."""
-
-MAX_HEADER_BYTES = 8 << 20
-MAX_BODY_BYTES = 4 << 20
 _OPEN_SECONDS = 15.0
-_LENGTHS = struct.Struct("!II")
 _NAME = re.compile(r"[0-9a-f]{14}-[1-9A-HJ-NP-Za-km-z]{32,64}")
-
-
-class BadFrameError(ValueError):
-    """A peer sent something that no healthy peer sends. Its stream is closed."""
 
 
 def new_name(daemon: Daemon) -> str:
@@ -54,11 +44,6 @@ class _Outgoing:
         self.queue: deque[Iterator[Frame]] = deque()
         self.wake = asyncio.Event()
         self.task: asyncio.Task[None]
-        self.writer: asyncio.StreamWriter | None = None
-
-    @property
-    def idle(self) -> bool:
-        return not self.queue and not (self.writer and self.writer.transport.get_write_buffer_size())
 
 
 class Links:
@@ -66,25 +51,27 @@ class Links:
         self,
         daemon: Daemon,
         name: str,
-        on_frame: Callable[[str, bytes, bytes], Awaitable[None]],
+        on_frame: Callable[[str, memoryview, memoryview], Awaitable[None]],
         on_lost: Callable[[str], None],
     ) -> None:
+        """`on_frame` must copy what it keeps, as the next frame is read into the same memory."""
         self.bytes_sent = 0
         self._daemon = daemon
         self._name = name
         self._on_frame = on_frame
         self._on_lost = on_lost
         self._outgoing: dict[tuple[str, str], _Outgoing] = {}
-        self._incoming: set[asyncio.StreamWriter] = set()
+        self._readers: set[asyncio.Task[None]] = set()
 
     async def listen(self) -> None:
-        await self._daemon.add_binary_stream_handler(_protocol(self._name), self._read)
+        await self._daemon.add_binary_stream_handler(_protocol(self._name), self._accept)
 
     def send(self, peer: str, channel: str, frames: Iterable[Frame]) -> None:
         """Queue frames. They are drawn from `frames` no faster than the link takes them."""
         link = self._outgoing.get((peer, channel))
         if link is None:
             link = self._outgoing[peer, channel] = _Outgoing()
+            link.queue.append(iter([(self._name.encode(), b"")]))
             link.task = asyncio.create_task(self._write(peer, channel, link))
         link.queue.append(iter(frames))
         link.wake.set()
@@ -93,65 +80,52 @@ class Links:
         """Close a stream and discard what it has not sent."""
         if link := self._outgoing.pop((peer, channel), None):
             link.task.cancel()
-            if link.writer:
-                link.writer.transport.abort()
 
-    def idle(self, peers: Iterable[str]) -> bool:
-        wanted = set(peers)
-        return all(link.idle for (peer, _), link in self._outgoing.items() if peer in wanted)
+    def idle(self, peers: Collection[str]) -> bool:
+        return not any(link.queue for (peer, _), link in self._outgoing.items() if peer in peers)
 
-    def close(self) -> None:
-        for peer, channel in list(self._outgoing):
-            self.hang_up(peer, channel)
-        for writer in self._incoming:
-            writer.close()
+    async def close(self) -> None:
+        tasks = [*self._readers, *(link.task for link in self._outgoing.values())]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _write(self, peer: str, channel: str, link: _Outgoing) -> None:
         with contextlib.suppress(*NETWORK_ERRORS, asyncio.TimeoutError):
             peer_id = PeerID.from_base58(peer.partition("-")[2])
             opening = self._daemon.call_binary_stream_handler(peer_id, _protocol(peer))
-            _, reader, writer = await asyncio.wait_for(opening, _OPEN_SECONDS)
-            link.writer = writer
-            link.queue.appendleft(iter([(self._name.encode(), b"")]))
-            closed = asyncio.create_task(reader.read(1))  # Nothing is ever sent this way, so it ends with the stream.
-            closed.add_done_callback(lambda _: link.wake.set())
-            while not closed.done():
-                link.wake.clear()
-                while link.queue:
-                    for header, body in link.queue[0]:
-                        writer.write(_LENGTHS.pack(len(header), len(body)) + header)
-                        writer.write(body)
-                        self.bytes_sent += _LENGTHS.size + len(header) + len(body)
-                        await writer.drain()
-                    link.queue.popleft()
-                if not closed.done():
-                    await link.wake.wait()
-        self.hang_up(peer, channel)
+            _, *ends = await asyncio.wait_for(opening, _OPEN_SECONDS)
+            with await Stream.take_over(*ends) as stream:
+                stream.on_hang_up(link.wake.set)
+                while not stream.hung_up:
+                    link.wake.clear()
+                    while link.queue:
+                        for frame in link.queue[0]:
+                            self.bytes_sent += await stream.write(*frame)
+                        link.queue.popleft()
+                    if not stream.hung_up:
+                        await link.wake.wait()
+        self._outgoing.pop((peer, channel), None)
         self._on_lost(peer)
 
-    async def _read(self, stream: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._incoming.add(writer)
+    async def _accept(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._read(str(info.peer_id), await Stream.take_over(reader, writer)))
+        self._readers.add(task)
+        task.add_done_callback(self._readers.discard)
+
+    async def _read(self, identity: str, stream: Stream) -> None:
         peer = None
         try:
-            claimed = (await _read_frame(reader))[0].decode(errors="replace")
-            if not is_name(claimed) or not claimed.endswith(f"-{stream.peer_id}"):
-                raise BadFrameError("a name that is not its own")
-            peer = claimed
-            while True:
-                await self._on_frame(peer, *await _read_frame(reader))
+            with stream:
+                claimed = str((await stream.read())[0], errors="replace")
+                if not is_name(claimed) or not claimed.endswith(f"-{identity}"):
+                    raise BadFrameError("a name that is not its own")
+                peer = claimed
+                while True:
+                    await self._on_frame(peer, *await stream.read())
         except BadFrameError as error:
-            log.warning(f"Closed a stream from peer {short_name(str(stream.peer_id))}: it sent {printable(error)}.")
+            log.warning(f"Swarm: closed a stream from peer {short_name(identity)}, which sent {printable(error)}.")
         except NETWORK_ERRORS:
             pass
-        finally:
-            self._incoming.discard(writer)
-            writer.close()
         if peer is not None:
             self._on_lost(peer)
-
-
-async def _read_frame(reader: asyncio.StreamReader) -> tuple[bytes, bytes]:
-    header_size, body_size = _LENGTHS.unpack(await reader.readexactly(_LENGTHS.size))
-    if header_size > MAX_HEADER_BYTES or body_size > MAX_BODY_BYTES:
-        raise BadFrameError(f"a frame of {header_size + body_size} bytes, which is over the limit")
-    return await reader.readexactly(header_size), await reader.readexactly(body_size)

@@ -1,0 +1,14 @@
+# lightning-swarm launch -n 2 examples/digits.py fit --config configs/digits.yaml
+trainer:
+  max_epochs: 5
+  log_every_n_steps: 1
+  strategy:
+    class_path: lightning_swarm.SwarmStrategy
+    init_args:
+      target_batch_size: 64
+      run_id: digits
+      grad_compression: fp16
+      optimizer_kwargs:
+        average_state_every: 5
+model:
+  lr: 3e-3

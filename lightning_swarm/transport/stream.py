@@ -1,0 +1,90 @@
+"""Frames on one of hivemind's streams.
+
+A stream is a local socket to the daemon. asyncio's readers and writers copy each byte several times on its way
+through, so frames go straight between that socket and the arrays that hold them.
+"""
+
+import asyncio
+import contextlib
+import socket
+import struct
+from collections.abc import Callable
+
+Frame = tuple[bytes, bytes | memoryview]
+"""A header and a body."""
+
+MAX_HEADER_BYTES = 8 << 20
+MAX_BODY_BYTES = 4 << 20
+_SEND_BUFFER_BYTES = 1 << 20
+_LENGTHS = struct.Struct("!II")
+
+
+class BadFrameError(ValueError):
+    """A peer sent something that no healthy peer sends. Its stream is closed."""
+
+
+class Stream:
+    def __init__(self, connection: socket.socket, already_read: bytes) -> None:
+        self.hung_up = False
+        self._loop = asyncio.get_running_loop()
+        self._socket = connection
+        self._already_read = memoryview(already_read)
+        self._buffer = memoryview(bytearray(1024))
+
+    @classmethod
+    async def take_over(cls, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> "Stream":
+        if writer.transport.is_closing():
+            raise ConnectionResetError
+        connection = writer.get_extra_info("socket").dup()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        writer.transport.abort()
+        reader.feed_eof()
+        return cls(connection, await reader.read())
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        # Closing is not enough, as DataLoader workers inherit the socket.
+        with self._socket, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def on_hang_up(self, callback: Callable[[], None]) -> None:
+        """For a stream that is only written to, where the one thing to read is its end."""
+
+        def readable() -> None:
+            self._loop.remove_reader(self._socket)
+            self.hung_up = True
+            callback()
+
+        self._loop.add_reader(self._socket, readable)
+
+    async def write(self, header: bytes, body: bytes | memoryview) -> int:
+        await self._loop.sock_sendall(self._socket, _LENGTHS.pack(len(header), len(body)) + header)
+        if body:
+            await self._loop.sock_sendall(self._socket, body)
+            await asyncio.sleep(0)  # A link that never blocks must not keep the others waiting.
+        return _LENGTHS.size + len(header) + len(body)
+
+    async def read(self) -> tuple[memoryview, memoryview]:
+        """The views are valid until the next call."""
+        await asyncio.sleep(0)
+        await self._fill(self._buffer[: _LENGTHS.size])
+        header_size, body_size = _LENGTHS.unpack_from(self._buffer)
+        if header_size > MAX_HEADER_BYTES or body_size > MAX_BODY_BYTES:
+            raise BadFrameError(f"a frame of {header_size + body_size:,} bytes, which is over the limit")
+        start = -header_size % 16  # So that the body is aligned for arithmetic.
+        middle, end = start + header_size, start + header_size + body_size
+        if end > len(self._buffer):
+            self._buffer = memoryview(bytearray(end + 1024))
+        await self._fill(self._buffer[start:end])
+        return self._buffer[start:middle], self._buffer[middle:end]
+
+    async def _fill(self, target: memoryview) -> None:
+        count = min(len(target), len(self._already_read))
+        target[:count], self._already_read = self._already_read[:count], self._already_read[count:]
+        while target := target[count:]:
+            if not (count := await self._loop.sock_recv_into(self._socket, target)):
+                raise EOFError

@@ -1,0 +1,139 @@
+"""`lightning-swarm`, LightningCLI, the configs and the examples, run as users run them."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from harness import wait_until
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+from lightning_swarm import SwarmStrategy
+from lightning_swarm.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [str(Path(sys.executable).with_name("lightning-swarm"))]
+CONFIG = "trainer:\n  strategy:\n    class_path: SwarmStrategy\n    init_args:\n      target_batch_size: 64\n"
+
+
+def run(*arguments):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def saved_by_two_peers():
+    first, second = (torch.load(path) for path in Path("lightning_logs").glob("*/checkpoints/*.ckpt"))
+    torch.testing.assert_close(first["state_dict"], second["state_dict"], atol=0, rtol=0)
+    return first
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    Path("config.yaml").write_text(CONFIG)
+    return lambda *arguments: LightningCLI(BoringModel, args=list(arguments), run=False).trainer.strategy
+
+
+@pytest.mark.parametrize("config", ["digits.yaml", "digits_changes.yaml"])
+def test_config_trains_on_two_peers(config):
+    output = run("launch", "-n", 2, ROOT / "examples/digits.py", "fit", "--config", ROOT / "configs" / config)
+    checkpoint = saved_by_two_peers()
+    assert checkpoint["global_step"] == 5 * 23
+    assert ("momentum" in checkpoint["optimizer_states"][0]["param_groups"][0]) == ("changes" in config)
+    assert "[peer 1] Swarm: now with peer" in output
+    rows = Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()
+    assert rows[0].startswith("accuracy,")
+    assert float(rows[-1].split(",")[0]) > 0.9
+
+
+def test_print_config_shows_every_option_and_loads_back(parse, capsys, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("parsing started a process"))
+    overrides = ["--trainer.strategy.optimizer_kwargs.matchmaking_time=5e-1", "--trainer.strategy.min_peers=3"]
+    with pytest.raises(SystemExit):
+        parse("--config=config.yaml", *overrides, "--print_config")
+    Path("printed.yaml").write_text(printed := capsys.readouterr().out)
+    shown = yaml.safe_load(printed)["trainer"]["strategy"]["init_args"]
+    expected = SwarmStrategy(64, min_peers=3, matchmaking_time=0.5).settings
+    assert shown["optimizer_kwargs"] == vars(expected.optimizer)
+    assert shown["network"] == vars(expected.network)
+    assert {"run_id", "initial_peers", "host_maddrs", "grad_compression", "changes", "verbose"} <= shown.keys()
+    assert parse("--config=printed.yaml").settings == expected
+
+
+def test_dotted_override_keeps_its_siblings(parse):
+    Path("config.yaml").write_text(CONFIG + "      optimizer_kwargs: {average_state_every: 5}\n")
+    options = parse(
+        "--config=config.yaml", "--trainer.strategy.optimizer_kwargs.averaging_timeout=60"
+    ).settings.optimizer
+    assert (options.average_state_every, options.averaging_timeout) == (5, 60)
+
+
+def test_yaml_takes_hivemind_objects_and_explains_typos(parse):
+    Path("config.yaml").write_text(
+        CONFIG + "      grad_compression: {class_path: hivemind.compression.Float16Compression}\n"
+    )
+    assert parse("--config=config.yaml").settings.grad_codec == "fp16"
+    Path("config.yaml").write_text(CONFIG + "      optimizer_kwargs: {avrage_state_every: 5}\n")
+    with pytest.raises(ValueError, match="Did you mean 'average_state_every'"):
+        parse("--config=config.yaml")
+
+
+def test_demo():
+    output = run("demo")
+    rows = [line.split() for line in output.splitlines()[-5:-2]]
+    assert "All 3 peers hold the same weights" in output
+    assert [int(row[2]) > 0 for row in rows] == [False, False, True]
+    assert all(float(row[3].rstrip("%")) > 5 and float(row[4].rstrip("%")) > 95 for row in rows)
+
+
+def test_diffusion_example_drops_its_text_encoder():
+    from diffusion_lora import tiny_pipeline
+
+    for name, part in tiny_pipeline().items():
+        part.save_pretrained(f"pipeline/{name}")
+    run("launch", ROOT / "examples/diffusion_lora.py", "--pretrained", "pipeline", "--steps", 12)
+    checkpoint = saved_by_two_peers()
+    (group,) = checkpoint["lightning_swarm"]["optimization"]["optimizers"][0]["groups"]
+    assert all(name.startswith("unet.") and "lora_" in name for name in group)
+    assert (checkpoint["global_step"], checkpoint["lr_schedulers"][0]["last_epoch"]) == (12, 12)
+    assert checkpoint["MixedPrecision"]["scale"] > 1
+    trained = [
+        name.partition(".")[0] for name, value in checkpoint["state_dict"].items() if "lora_B" in name and value.any()
+    ]
+    assert set(trained) == {"unet", "text"}
+
+
+def test_launch_reports_a_failed_peer(capfd):
+    Path("script.py").write_text(
+        "import os, sys; print(sys.argv[1:]); sys.exit(3 * int(os.environ['SWARM_PEER_INDEX']))"
+    )
+    assert main(["launch", "script.py", "-n", "a b; c"]) == 3
+    output = capfd.readouterr()
+    assert "[peer 1] ['-n', 'a b; c']" in output.out
+    assert "peer 1 ended with status 3" in output.err
+
+
+@pytest.mark.parametrize("arguments", [["launch", "missing.py"], ["launch", "-n", "0", "x.py"], ["lunch"]])
+def test_mistake_gets_a_message_and_status_2(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "error: " in capsys.readouterr().err
+
+
+def test_terminated_launch_leaves_no_process():
+    Path("script.py").write_text("import time; time.sleep(100)")
+    with subprocess.Popen([*COMMAND, "launch", "script.py"]) as launcher:
+        wait_until(lambda: len(psutil.Process(launcher.pid).children()) == 3)
+        children = psutil.Process(launcher.pid).children()
+        launcher.send_signal(signal.SIGTERM)
+        assert launcher.wait(20) == 143
+    assert not any(child.is_running() for child in children)
