@@ -1,7 +1,8 @@
 PYTHON ?= python3
+GPUS ?= 1
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint check-package benchmark
+.PHONY: demo test test-gpu test-oldest lint check-package benchmark
 
 demo: .venv/installed
 	$(BIN)/lightning-swarm demo
@@ -10,8 +11,11 @@ test: .venv/installed
 	$(BIN)/pytest -n 2
 
 test-gpu: .venv/installed
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/python -c "import torch; assert torch.cuda.device_count() >= $(GPUS), 'torch sees too few GPUs'"
 	$(BIN)/pytest -m gpu
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -n 2 -k "not example"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -28,6 +32,11 @@ benchmark: .venv/installed .venv-torchft/installed
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+.venv-oldest/installed: requirements-oldest.txt pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet -r $< -e ".[bitsandbytes]" cloudpickle hypothesis pytest-timeout pytest-xdist transformers
 	touch $@
 
 # torchft needs an older protobuf than hivemind does.

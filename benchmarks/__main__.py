@@ -74,6 +74,7 @@ def main() -> None:
         parser.error(f"there is no scenario {unknown.pop()!r}")
     if os.geteuid() or not FASHION_MNIST.exists():
         parser.error("this needs root, for network namespaces, and Debian's dataset-fashion-mnist and iproute2")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that processes and namespaces are cleaned up.
     print("| Scenario | Contender | Steps a second | Range | Swarm is | Exchange |\n|---|---|---|---|---|---|")
     for name in given.scenarios or SCENARIOS:
         contenders = [each for each in SCENARIOS[name].contenders if each in (given.only or [each])]

@@ -2,12 +2,13 @@
 
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, SwarmTimeoutError
 from lightning_swarm.strategy.changes import Change
-from lightning_swarm.strategy.options import NetworkOptions, OptimizerOptions
+from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions
 from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.strategy.strategy import SwarmStrategy
 
 __all__ = [
     "Change",
+    "MemoryOptions",
     "NetworkOptions",
     "OptimizerOptions",
     "SwarmError",

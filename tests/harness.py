@@ -1,6 +1,5 @@
 """A small model that records what happens to it, and ways to train it here or as a real peer in another process."""
 
-import copy
 import logging
 import multiprocessing
 import os
@@ -141,7 +140,7 @@ class Recorder(Callback, logging.Handler):
         record, step = self.record, trainer.global_step
         if step not in record.weights:
             record.weights[step], record.times[step] = weights_of(module), time.monotonic()
-            record.buffers[step] = copy.deepcopy(dict(module.named_buffers()))
+            record.buffers[step] = {name: buffer.cpu().clone() for name, buffer in module.named_buffers()}
             record.metrics[step] = {name: value.item() for name, value in trainer.callback_metrics.items()}
 
     def on_validation_end(self, trainer, module):
@@ -213,11 +212,11 @@ def replay(model, records, clip=None, change=None):
     return weights
 
 
-def assert_matches_replay(records, model, **options):
+def assert_matches_replay(records, model, tolerance=1e-5, **options):
     expected = replay(model, records, **options)
     for record in records:
         for step, weights in record.weights.items():
-            torch.testing.assert_close(weights, expected[step], atol=1e-5, rtol=0)
+            torch.testing.assert_close(weights, expected[step], atol=tolerance, rtol=0)
 
 
 def wait_until(condition, seconds=60):

@@ -112,6 +112,23 @@ def test_diffusion_example_drops_its_text_encoder():
     assert set(trained) == {"unet", "text"}
 
 
+def test_language_model_example_on_two_peers():
+    Path("text.txt").write_text((ROOT / "docs/design.md").read_text())
+    small = [
+        "--trainer.max_steps=3",
+        "--data.length=32",
+        "--data.batch_size=1",
+        "--trainer.strategy.target_batch_size=4",
+    ]
+    config = ["--config", ROOT / "configs/finetune_gpt2.yaml", "--data.path=text.txt", *small]
+    output = run("launch", ROOT / "examples/finetune_gpt2.py", "fit", *config)
+    checkpoint = saved_by_two_peers()
+    assert checkpoint["global_step"] == 3
+    assert checkpoint["lightning_swarm"]["optimization"]["optimizers"][0]["class"] == "bitsandbytes.AdamW8bit"
+    assert "gpt.transformer.h.3.mlp.c_fc.weight" in checkpoint["lightning_swarm"]["optimization"]["frozen"]
+    assert "dropped" not in output
+
+
 def test_launch_reports_a_failed_peer(capfd):
     Path("script.py").write_text(
         "import os, sys; print(sys.argv[1:]); sys.exit(3 * int(os.environ['SWARM_PEER_INDEX']))"

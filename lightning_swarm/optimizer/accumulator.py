@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,6 +42,12 @@ class Accumulator:
         # Slots are overwritten by their first gradient, which saves a pass to zero them.
         self._used = [[False] * len(each) for each in self._parameters]
         self._stale = True
+
+    def begin_batch(self, weight: float) -> None:
+        """`weight` is what `add` is expected to be given."""
+
+    def release(self) -> None:
+        """Leave the parameters as they were."""
 
     def take_gradients(self, optimizer: int) -> list[Tensor | None]:
         gradients = []
@@ -92,3 +99,53 @@ class Accumulator:
         finally:
             for parameter, gradient in zip(parameters, own, strict=True):
                 parameter.grad = gradient
+
+
+class InPlaceAccumulator(Accumulator):
+    """Lets autograd add into the slots, so that a batch's gradients never take memory of their own.
+
+    The price is that a batch that is not finite spoils the sum.
+    """
+
+    def __init__(self, parameters: list[list[Parameter]]) -> None:
+        super().__init__(parameters)
+        self._unit = 1.0
+        """What the vector must be multiplied by. Autograd knows no weights, so it is kept in the batch's own unit."""
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, position))
+            for position, parameter in enumerate(parameters[0])
+        ]
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def begin_batch(self, weight: float) -> None:
+        self._convert_to(weight)
+        for parameter, slot in zip(self._parameters[0], self._slots[0], strict=True):
+            parameter.grad = slot
+
+    def take_gradients(self, optimizer: int) -> list[Tensor | None]:
+        gradients, slots = super().take_gradients(optimizer), self._slots[optimizer]
+        return [None if g is s and not used else g for g, s, used in zip(gradients, slots, self._used[0], strict=True)]
+
+    def add(self, optimizer: int, gradients: list[Tensor | None], weight: float) -> None:
+        if self._stale:  # The layout changed in training_step, so the gradients were made elsewhere.
+            self._convert_to(weight)
+        self._unit = weight  # It differs from the expected one if the user has unscaled the gradients.
+        others = [None if g is slot else g for g, slot in zip(gradients, self._slots[optimizer], strict=True)]
+        super().add(optimizer, others, 1.0)
+
+    def seal(self) -> bytes:
+        self._convert_to(1.0)
+        return super().seal()
+
+    def _convert_to(self, unit: float) -> None:
+        if self._stale:
+            self.vector.zero_()
+        elif unit != self._unit:
+            self.vector.mul_(self._unit / unit)
+        self._unit, self._stale = unit, False
+
+    def _note_gradient(self, position: int, _: Tensor) -> None:
+        self._used[0][position] = True

@@ -5,7 +5,7 @@ A class is looked for among those that this process has loaded. Nothing is impor
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,14 +48,20 @@ def arrange_optimizer(blueprint: Blueprint, own: Optimizer | None, module: Modul
     return own
 
 
-def load_optimizer_state(optimizer: Optimizer, blueprint: Blueprint, state: Mapping[str, Any], module: Module) -> None:
+def load_optimizer_state(
+    optimizer: Optimizer,
+    blueprint: Blueprint,
+    state: Mapping[str, Any],
+    module: Module,
+    load: Callable[[Optimizer, dict[str, Any]], None],
+) -> None:
     with _with_dormant_group(optimizer, _look_up(blueprint["dormant"], module)):
         # Settings that are not data, such as functions, do not travel, and stay this peer's own.
         groups = [
             {key: value for key, value in own.items() if type(value) not in _PLAIN} | saved
             for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
         ]
-        optimizer.load_state_dict({**state, "param_groups": groups})
+        load(optimizer, {**state, "param_groups": groups})
 
 
 def describe_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> Blueprint:

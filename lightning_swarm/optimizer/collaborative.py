@@ -4,18 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, log
-from lightning_swarm.optimizer.accumulator import Accumulator, all_finite
+from lightning_swarm.optimizer.accumulator import Accumulator, InPlaceAccumulator, all_finite
 from lightning_swarm.optimizer.layout import Layout
 from lightning_swarm.optimizer.means import Means, read_means
 from lightning_swarm.optimizer.rates import Rates, impose_rates, read_rates
 from lightning_swarm.optimizer.rounds import Decision, Rounds
 from lightning_swarm.optimizer.scaling import LossScaling
-from lightning_swarm.optimizer.tally import LATE, OUTDATED, Tally
+from lightning_swarm.optimizer.tally import LATE, NOT_FINITE, OUTDATED, Tally
 from lightning_swarm.swarm.member import Offer
 from lightning_swarm.swarm.messages import WORK, Report, VectorType
 from lightning_swarm.swarm.reports import merge
@@ -39,7 +40,9 @@ class Update:
 class CollaborativeOptimizer:
     layout: Layout
 
-    def __init__(self, rounds: Rounds, scaling: LossScaling, target_batch_size: int, codec: str) -> None:
+    def __init__(
+        self, rounds: Rounds, scaling: LossScaling, target_batch_size: int, codec: str, *, in_place: bool
+    ) -> None:
         self.tally = Tally()
         self.means = Means()
         self.calls: list[Call] = []
@@ -49,6 +52,7 @@ class CollaborativeOptimizer:
         self._scaling = scaling
         self._target = target_batch_size
         self._codec = codec
+        self._in_place = in_place
         self._accumulator = Accumulator([])
         self._collected: list[tuple[int, list[Tensor | None], float]] = []
         self._weights: dict[str, float] = {}
@@ -58,8 +62,18 @@ class CollaborativeOptimizer:
         self.layout = layout
         if not self._accumulator.serves(layout.trained):
             assert not self.tally.samples
-            del self._accumulator  # The old one goes first, so that there are never two.
-            self._accumulator = Accumulator(layout.trained)
+            self.release()  # The old one goes first, so that there are never two.
+            dtypes = {parameter.dtype for parameter in layout.trained[0]}
+            in_place = self._in_place and dtypes in ({torch.float32}, {torch.float64})
+            self._accumulator = (InPlaceAccumulator if in_place else Accumulator)(layout.trained)
+
+    def release(self) -> None:
+        self._accumulator.release()
+        self._accumulator = Accumulator([])
+
+    def begin_batch(self, size: int) -> None:
+        if self._in_place:
+            self._accumulator.begin_batch(self._scaling.factor * size / self._target)
 
     def collect(self, optimizer: Optimizer) -> None:
         """Take an optimizer's gradients. They count only once the whole batch has turned out finite."""
@@ -83,11 +97,16 @@ class CollaborativeOptimizer:
             # Dividing by the target now saves a pass over the result whenever the step hits it exactly.
             self._accumulator.add(index, each, factor * size / self._target)
             self._weights[str(index)] = self._weights.get(str(index), 0) + size
+        for parameter in self.layout.trained[0] if skipped else ():
+            parameter.grad = None
         for parameter in self.layout.untrained:
             parameter.grad = None
         outcomes = self._rounds.team.gather(size * kept if finite else None)
         self.tally.count(outcomes, size, seconds, overflow_expected=self._scaling.active)
         self.started = True
+        if None in outcomes and isinstance(self._accumulator, InPlaceAccumulator):
+            self._close_step(NOT_FINITE)
+            self.started, kept = True, False
         return kept
 
     def wants_more(self, step: int) -> bool:

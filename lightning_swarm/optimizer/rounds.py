@@ -11,6 +11,7 @@ from lightning_swarm.optimizer.team import Team
 from lightning_swarm.swarm.history import Entry
 from lightning_swarm.swarm.member import Offer
 from lightning_swarm.swarm.messages import Key, Pace, Plan
+from lightning_swarm.swarm.staging import copy_in_pieces
 from lightning_swarm.swarm.swarm import Rejection, Swarm, Turn
 
 # The rounds that may follow a step, in order. The next step's round, WORK, comes last.
@@ -22,6 +23,7 @@ class Decision:
     plan: Plan
     merged: bool
     """Whether this peer's report is part of the result."""
+    peers: int
 
 
 class Rounds:
@@ -30,6 +32,8 @@ class Rounds:
         """Connected on the leader only."""
         self.team = team
         self.outdated = False
+        self.peers = 0
+        """As of the last decision."""
         self._result: np.ndarray | None = None
 
     def take_part(
@@ -43,17 +47,18 @@ class Rounds:
             if not isinstance(outcome, Entry):
                 return outcome
             self._result = outcome.vector
-            return Decision(outcome.plan, self.swarm.name in outcome.plan.shares)
+            return Decision(outcome.plan, self.swarm.name in outcome.plan.shares, len(self.swarm.members))
 
         while (outcome := self.team.lead(ask)) is Turn.OFFER:
             offer = make_offer()
         self.outdated |= outcome is Turn.OUTDATED
+        self.peers = outcome.peers if isinstance(outcome, Decision) else self.peers
         return outcome
 
     def read_result(self, vector: Tensor) -> None:
         """Overwrite `vector`, which this peer offered for the last decision if it offered any, with the result."""
         if self._result is not None:
-            vector.copy_(torch.from_numpy(self._result))
+            copy_in_pieces(vector, torch.from_numpy(self._result))
             self._result = None
         self.team.broadcast([vector])
 

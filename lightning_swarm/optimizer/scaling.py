@@ -26,12 +26,16 @@ class LossScaling:
             if gradients:
                 torch._foreach_div_(gradients, self._scaler.get_scale())
 
+    @property
+    def factor(self) -> float:
+        return 1 / self._scaler.get_scale() if self.active else 1.0
+
     def take_factor(self, optimizer: Optimizer) -> float:
         """What an optimizer's gradients, about to be taken from it, must still be multiplied by."""
-        if not self.active or id(optimizer.param_groups) in self._unscaled:
-            self._unscaled.discard(id(optimizer.param_groups))
+        if id(optimizer.param_groups) in self._unscaled:
+            self._unscaled.remove(id(optimizer.param_groups))
             return 1.0
-        return 1 / self._scaler.get_scale()
+        return self.factor
 
     def update(self, finite: bool) -> None:
         self._unscaled.clear()

@@ -8,6 +8,7 @@ from lightning_swarm.swarm.messages import Pace
 
 NOT_FINITE, LATE, OUTDATED = "not finite", "late", "outdated"
 MAX_FRUITLESS_BATCHES = 1000
+MAX_SPOILT_STEPS = 20
 _EXPLANATIONS = {
     NOT_FINITE: "its gradient was not finite",
     LATE: "the step closed without it. If that happens often, raise matchmaking_time",
@@ -21,7 +22,7 @@ class Tally:
         self.merged_samples = 0
         self.samples = self.batches = 0
         """Gathered for the open step, over all ranks."""
-        self._fruitless = 0
+        self._fruitless = self._spoilt_steps = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=5)
 
     @property
@@ -46,6 +47,12 @@ class Tally:
             raise SwarmError(f"None of the last {self._fruitless} batches gave a usable gradient: {cause}.")
 
     def close_step(self, dropped_as: str | None) -> None:
+        self._spoilt_steps = self._spoilt_steps + bool(self.batches) if dropped_as == NOT_FINITE else 0
+        if self._spoilt_steps >= MAX_SPOILT_STEPS:
+            raise SwarmError(
+                f"A batch that was not finite has cost all of this step's batches {self._spoilt_steps} times in a row. "
+                "Switch reuse_grad_buffers off, and it will cost only itself."
+            )
         if dropped_as:
             self._drop(dropped_as, self.batches)
         else:

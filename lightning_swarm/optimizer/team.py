@@ -1,5 +1,6 @@
 """The processes of one peer, one for each device. Only the first, the leader, talks to the swarm."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ T = TypeVar("T")
 
 
 class Team:
-    """A team of one. Every method is a collective: all ranks call it, in the same order."""
+    """A team of one. The first methods are collectives: all ranks call them, in the same order."""
 
     rank = 0
     size = 1
@@ -26,3 +27,18 @@ class Team:
 
     def move_to_leader(self, tensor: Tensor) -> None:
         """Leave the sum over the ranks on the leader, and zeros on the others."""
+
+    def collective(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Watch over a collective that the caller runs itself."""
+        return contextlib.nullcontext()
+
+    # Each rank calls the methods below on its own.
+
+    def check(self) -> None:
+        """Raise if another rank has failed. For the leader to call while it waits."""
+
+    def announce_failure(self, error: BaseException) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

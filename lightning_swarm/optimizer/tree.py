@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_swarm.errors import SwarmError, printable
+from lightning_swarm.swarm.staging import to_host
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
@@ -41,7 +42,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return ["array", describe(torch.tensor(value))]
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
-            blobs.append(as_bytes(value).to("cpu", copy=True).numpy())
+            blobs.append(to_host(as_bytes(value), copy=True))
             return ["tensor", [len(blobs), str(value.dtype), list(value.shape)]]
         if isinstance(value, torch.dtype):
             return ["dtype", str(value)]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from lightning_swarm.optimizer.tree import as_bytes
+from lightning_swarm.swarm.staging import copy_in_pieces, to_host
 
 _HASH_BYTES = 16 << 20
 
@@ -27,7 +28,7 @@ def frozen_digests(module: Module) -> dict[str, bytes]:
         if not parameter.requires_grad:
             digest = hashlib.sha256(ascii(name).encode())
             for piece in as_bytes(parameter).split(_HASH_BYTES):
-                digest.update(piece.cpu().numpy().data)
+                digest.update(to_host(piece, copy=False).data)
             digests[name] = digest.digest()
     return digests
 
@@ -46,7 +47,7 @@ def read_weights(module: Module, have: Collection[bytes]) -> dict[str, Any]:
 def load_weights(module: Module, weights: Mapping[str, Any]) -> None:
     for name, parameter in module.named_parameters():
         if name in weights["parameters"]:
-            parameter.detach().copy_(weights["parameters"][name])
+            copy_in_pieces(parameter.detach(), weights["parameters"][name])
     state = module.state_dict()
     state.update(weights["rest"])
     module.load_state_dict(state, strict=False)

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class BatchStream:
         restart: Callable[[bool], Iterator[Any]],
         batch_size: int | None,
         first_pass: int,
+        waiting: AbstractContextManager[None],
     ) -> None:
         """`restart` begins another pass over `loaders`, with new worker processes if it is passed True."""
         self.size = 0
@@ -46,6 +48,7 @@ class BatchStream:
         self._restart = restart
         self._batch_size = batch_size
         self._pass = first_pass
+        self._waiting = waiting
         self._peeked: list[Any] = []
         self._skip = 0
         self._skip_seconds = float("inf")
@@ -97,14 +100,15 @@ class BatchStream:
             self._skip, self._skip_seconds = 1 + seed % max(1, choices), _MAX_SKIP_SECONDS
 
     def _draw(self) -> Any:
-        for _ in range(2):
-            if self._batches is None:
-                self._begin_pass()
-            for batch in self._batches or ():
-                self.position += 1
-                if batch is not None:
-                    return batch
-            self._batches = None
+        with self._waiting:
+            for _ in range(2):
+                if self._batches is None:
+                    self._begin_pass()
+                for batch in self._batches or ():
+                    self.position += 1
+                    if batch is not None:
+                        return batch
+                self._batches = None
         raise SwarmError(
             "The training data has run out, and starting it again gave no batch. A swarm cycles through it as needed: "
             "use a DataLoader or an iterable that can be iterated again, and not a generator."

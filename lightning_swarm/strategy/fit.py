@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_swarm.errors import SwarmError, printable
+from lightning_swarm.optimizer import recompute
 from lightning_swarm.optimizer.team import Team
 from lightning_swarm.strategy.clock import Clock
 from lightning_swarm.strategy.data import BatchStream, reseed
@@ -17,6 +19,7 @@ from lightning_swarm.strategy.internals import Loops
 from lightning_swarm.strategy.optimization import Optimization
 from lightning_swarm.strategy.options import Settings
 from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.swarm.watchdog import Watchdog
 
 CHECKPOINT_KEY = "lightning_swarm"
 CHECKPOINT_FORMAT = 1
@@ -25,12 +28,12 @@ CHECKPOINT_FORMAT = 1
 class Fit:
     stream: BatchStream
 
-    def __init__(self, trainer: Trainer, settings: Settings, team: Team, clock: Clock) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, team: Team, clock: Clock, watchdog: Watchdog) -> None:
         self.settings = settings
         self.team = team
         self.clock = clock
         self.loops = Loops(trainer)
-        self.optimization = Optimization(self.loops, settings.changes)
+        self.optimization = Optimization(self.loops, settings)
         self.patches = Patches()
         self.resumed = False
         self.has_data = False
@@ -38,6 +41,7 @@ class Fit:
         """The intervals whose ReduceLROnPlateau has its value, and has not stepped. Checkpoints fall in that gap."""
         self._resume_position = 0
         self._trainer = trainer
+        self._watchdog = watchdog
         self._may_reorder = self.loops.may_reorder_data
         self._epoch_known = False
         self._order_seed: int | None = None
@@ -45,6 +49,8 @@ class Fit:
         self.patches.wrap(trainer.fit_loop, "setup_data", self._load_data)
         if team.size == 1:
             self.loops.keep_samplers(self.patches)
+        else:
+            self.loops.keep_ranks_in_step(self.patches)
         if any(isinstance(callback, GradientAccumulationScheduler) for callback in self.loops.trainer.callbacks):
             raise SwarmError("A swarm step is always target_batch_size samples. Remove GradientAccumulationScheduler.")
         if trainer.accumulate_grad_batches != 1:
@@ -58,6 +64,16 @@ class Fit:
     def finished(self) -> bool:
         limits = (self.clock.step, self._trainer.max_steps), (self.clock.epoch, self._trainer.max_epochs)
         return any(limit not in (None, -1) and value >= limit for value, limit in limits)
+
+    def checkpoint_activations(self) -> None:
+        model = self._trainer.lightning_module
+        modules = recompute.select(model, self.settings.memory.activation_checkpointing)
+        for module in modules:
+            self.patches.set(module, "forward", partial(recompute.recomputing_forward, module, module.forward))
+        for module in model.modules() if modules else ():
+            # A transformers model would otherwise append to its cache of keys again in the second pass.
+            if getattr(getattr(module, "config", None), "use_cache", False):
+                self.patches.set(module.config, "use_cache", False)
 
     def prepare(self) -> bool:
         """Return whether there is anything to train in a swarm. The trial steps of the LR finder stay local."""
@@ -110,7 +126,7 @@ class Fit:
         if samples := self.settings.samples_per_epoch or self.clock.samples_per_epoch:
             self._set_epoch_length(samples)
 
-    def load_optimization(self, checkpoint: dict[str, Any], load_plain: Callable[[], None]) -> None:
+    def load_optimization(self, checkpoint: dict[str, Any]) -> None:
         self.resumed = True
         if CHECKPOINT_KEY in checkpoint:
             self.loops.start_at(self.clock, in_epoch=False)
@@ -120,7 +136,7 @@ class Fit:
                 scheduler = self._trainer.lr_scheduler_configs[index].scheduler
                 self._trainer.lightning_module.lr_scheduler_step(scheduler, value)
         else:
-            load_plain()
+            self.optimization.load_plain(checkpoint["optimizer_states"])
             plain = self.loops.clock_of_plain_checkpoint(self.settings.target_batch_size)
             self.clock.step, self.clock.epoch, self.clock.position = plain.step, plain.epoch, 0
             self.clock.samples = plain.samples
@@ -136,7 +152,15 @@ class Fit:
         ]
 
     def _load_data(self, setup_data: Callable[[], None]) -> None:
-        stream = self.loops.load_data(setup_data, self.settings.batch_size, self.clock.epoch)
+        rank = f" on rank {self.team.rank}" * (self.team.size > 1)
+        waiting = self._watchdog.waiting(
+            f"a batch from the training loader{rank}", "Try the loader on its own, and with num_workers=0."
+        )
+        make_stream = partial(
+            BatchStream, batch_size=self.settings.batch_size, first_pass=self.clock.epoch, waiting=waiting
+        )
+        with waiting:  # Lightning draws the first batch of an iterable dataset here.
+            stream = self.loops.load_data(setup_data, make_stream)
         if stream is None:
             return
         self.stream, self.has_data = stream, True

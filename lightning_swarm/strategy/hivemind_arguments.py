@@ -20,8 +20,6 @@ REFUSED = {
     "delay_optimizer_step": _NO_OVERLAP,
     "delay_state_averaging": "equal parameters cost no transfer. Raise average_state_every to compare them less often",
     "use_local_updates": "every step applies the exact mean gradient. Raise target_batch_size to communicate less",
-    "offload_optimizer": "optimizer state stays on the device. Use an 8-bit optimizer to shrink it",
-    "reuse_grad_buffers": "gradients are summed in a buffer of their own. Lower the batch size to save memory",
     "client_mode": "every peer has to accept connections. Set host_maddrs to an address that the others can reach",
     "auxiliary": "every peer trains. For a meeting point without a model, run hivemind-dht",
     "grad_averager_factory": 'the exchange is built in. Set grad_compression="fp16" to send less',

@@ -9,6 +9,7 @@ import math
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import RestartStage
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.tuner.lr_finder import _LRCallback
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -30,10 +34,10 @@ from lightning_swarm.strategy.patches import Patches
 class _StreamFetcher(_DataFetcher):
     """Never runs out, and prefetches nothing that an epoch's end could discard."""
 
-    def __init__(self, stream: BatchStream, source: _DataFetcher) -> None:
+    def __init__(self, stream: BatchStream, loader: CombinedLoader) -> None:
         super().__init__()
         self._stream = stream
-        self._source = source
+        self._loader = loader
 
     def __iter__(self) -> "_StreamFetcher":
         return self
@@ -46,7 +50,7 @@ class _StreamFetcher(_DataFetcher):
             self._stop_profiler()
 
     def teardown(self) -> None:
-        self._source.teardown()
+        self._loader.reset()
 
 
 class Loops:
@@ -62,11 +66,23 @@ class Loops:
     def keep_samplers(self, patches: Patches) -> None:
         patches.set(self.trainer._accelerator_connector, "use_distributed_sampler", False)
 
+    def keep_ranks_in_step(self, patches: Patches) -> None:
+        """Remove the collectives that Lightning makes on one rank alone, and its ban on returning None."""
+        signals, automatic = self.trainer._signal_connector, self._epoch.automatic_optimization
+
+        def training_step(kwargs: dict[str, Any]) -> ClosureResult:
+            output = _call_strategy_hook(self.trainer, "training_step", *kwargs.values())
+            return ClosureResult.from_training_step_output(output)
+
+        patches.set(automatic, "_training_step", training_step)
+        patches.set(signals, "_sigterm_notifier_fn", lambda *_: setattr(signals, "received_sigterm", True))
+        patches.set(self._epoch, "_broadcast_sigterm_tensor", lambda: None)
+
     @property
     def may_reorder_data(self) -> bool:
         return self.trainer._accelerator_connector.use_distributed_sampler and not self.trainer.overfit_batches
 
-    def load_data(self, setup_data: Callable[[], None], batch_size: int | None, first_pass: int) -> BatchStream | None:
+    def load_data(self, setup_data: Callable[[], None], make_stream: Callable[..., BatchStream]) -> BatchStream | None:
         """Return a stream if `setup_data` has made new loaders."""
         if self.finding_learning_rate:
             if isinstance(self._fit._data_fetcher, _StreamFetcher):
@@ -78,7 +94,11 @@ class Loops:
                 patches.set(self.trainer, "limit_train_batches", 1.0)
             patches.set(self.trainer, "val_check_interval", 1.0)
             patches.set(self.trainer, "log_every_n_steps", 0)
-            setup_data()
+            try:
+                setup_data()
+            except BaseException:
+                self._fit._data_fetcher = None  # Tearing down a half-made one would raise, and hide the cause.
+                raise
         source, loader = self._fit._data_fetcher, self._fit._combined_loader
         if source is None or loader is None or isinstance(source, _StreamFetcher):
             return None
@@ -93,8 +113,8 @@ class Loops:
             return (batch for batch, *_ in source)
 
         first = (batch for batch, *_ in iter(source.__next__, None))
-        stream = BatchStream(loader.flattened, first, source.length, restart, batch_size, first_pass)
-        self._fit._data_fetcher = _StreamFetcher(stream, source)
+        stream = make_stream(loader.flattened, first, source.length, restart)
+        self._fit._data_fetcher = _StreamFetcher(stream, loader)
         return stream
 
     def load_loader_states(self) -> bool:
@@ -232,6 +252,9 @@ class Loops:
 
     def call_optimizer_step_hook(self, closure: Callable[[], Tensor | None]) -> None:
         self._epoch.automatic_optimization._optimizer_step(self._epoch.batch_idx, closure)
+
+    def followed_by_hooks_and_clipping(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        return partial(self.trainer.precision_plugin._wrap_closure, self.trainer.lightning_module, optimizer, closure)
 
     def refresh_optimizer_wrappers(self) -> list[Any]:
         """Make edits to `trainer.optimizers` and to the wrappers that `self.optimizers()` returns reach each other."""

@@ -9,13 +9,15 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_swarm.errors import SwarmError, SwarmMismatchError, printable
-from lightning_swarm.optimizer import blueprint
+from lightning_swarm.errors import SwarmError, SwarmMismatchError, log, printable
+from lightning_swarm.optimizer import blueprint, eight_bit
 from lightning_swarm.optimizer.layout import Layout, carry_state_by_name
+from lightning_swarm.optimizer.offload import on_host
 from lightning_swarm.optimizer.rates import Rates, impose_rates, read_rates
-from lightning_swarm.optimizer.schedulers import SchedulerBindings
-from lightning_swarm.strategy.changes import Change, Plan
+from lightning_swarm.optimizer.schedulers import SchedulerBindings, attach, nested, optimizer_of
+from lightning_swarm.strategy.changes import Plan
 from lightning_swarm.strategy.internals import Loops
+from lightning_swarm.strategy.options import Settings
 from lightning_swarm.strategy.patches import Patches
 
 _CONFIG_FIELDS = [field.name for field in fields(LRSchedulerConfig) if field.name != "scheduler"]
@@ -24,13 +26,15 @@ _MODULE_SWITCHES = ("training", "track_running_stats")
 
 
 class Optimization:
-    def __init__(self, loops: Loops, changes: Sequence[Change]) -> None:
-        self.plan = Plan(changes, loops.trainer)
+    def __init__(self, loops: Loops, settings: Settings) -> None:
+        self.plan = Plan(settings.changes, loops.trainer)
         self.bindings = SchedulerBindings()
         self.configured = 0
         """How often `configure_optimizers` has been called for this run."""
         self.layout: Layout | None = None
         self._loops = loops
+        self._offload = settings.optimizer.offload_optimizer
+        self._state_format = settings.memory.optimizer_state
         self._strategy = loops.trainer.strategy
         self._module = loops.trainer.lightning_module
         self._configs: list[LRSchedulerConfig] = []
@@ -43,8 +47,10 @@ class Optimization:
     def close(self) -> None:
         self._patches.close()
 
-    def refresh(self) -> Layout:
-        """Take up whatever has changed. Cheap if nothing has."""
+    def refresh(self, *, convert: bool = True) -> Layout:
+        """Take up whatever has changed. Cheap if nothing has. `convert` applies `optimizer_state` to new optimizers."""
+        if convert and self._state_format:
+            self._convert_new_optimizers(self._state_format)
         wrappers = self._loops.refresh_optimizer_wrappers()
         optimizers, layout = self._strategy.optimizers, self.layout
         regrouped = layout is None or not layout.matches(optimizers)
@@ -55,7 +61,9 @@ class Optimization:
                 carry_state_by_name(previous, layout)
                 self._switches = self._read_switches()
             for optimizer in optimizers:
-                if previous and optimizer not in previous.optimizers:
+                if eight_bit.is_bitsandbytes(optimizer):
+                    eight_bit.fill_in_defaults(optimizer)
+                elif previous and optimizer not in previous.optimizers and not self._offload:
                     self._loops.move_state_to_device(optimizer)
             self.layout = layout
         if wrappers is not self._wrappers:
@@ -82,9 +90,11 @@ class Optimization:
         Peers run different numbers of them, so the change has to count once.
         """
         assert self.layout is not None
-        optimizers = self._strategy.optimizers
         if self._before_step == self._after_step:
             return self.layout
+        if self._state_format:
+            self._convert_new_optimizers(self._state_format)
+        optimizers = self._strategy.optimizers
         if self.layout.matches(optimizers):
             impose_rates(optimizers, self._before_step[0])
         elif not self.layout.trains_alike(Layout(self._module, optimizers)):
@@ -156,17 +166,28 @@ class Optimization:
             blueprint.arrange_optimizer(*each, self._module) for each in zip(saved, own, strict=True)
         ]
         try:
-            self.refresh()  # This matches the functions of a LambdaLR to the restored groups.
+            self.refresh(convert=False)  # This matches the functions of a LambdaLR to the restored groups.
         except SwarmError:
             strategy.lr_scheduler_configs = []  # The run's own schedulers are rebuilt below.
-            self.refresh()
+            self.refresh(convert=False)
         for optimizer, plan, state in zip(strategy.optimizers, saved, states["optimizer_states"], strict=True):
-            blueprint.load_optimizer_state(optimizer, plan, state, self._module)
+            blueprint.load_optimizer_state(optimizer, plan, state, self._module, self._load_state)
+            if self._state_format and not eight_bit.is_bitsandbytes(optimizer):
+                log.warning(f"Swarm: the run uses {type(optimizer).__name__}, so optimizer_state has no effect here.")
         self._waiting_schedulers = description["schedulers"], states["lr_schedulers"]
         self.restore_schedulers(last_chance=False)
         self.bindings.reset()
         self.refresh()
         self._switches = description["switches"]
+
+    def load_plain(self, states: Sequence[dict[str, Any]]) -> None:
+        if self._state_format:
+            raise SwarmError(
+                "A checkpoint of plain Lightning holds the state of another optimizer than optimizer_state makes. "
+                "Leave that option unset, or load only the weights, with load_from_checkpoint."
+            )
+        for optimizer, state in zip(self._strategy.optimizers, states, strict=False):
+            self._load_state(optimizer, state)
 
     def restore_schedulers(self, *, last_chance: bool) -> None:
         """A scheduler that holds functions can only come from this peer's own code, perhaps from a hook yet to run."""
@@ -192,6 +213,21 @@ class Optimization:
         ]
         self._waiting_schedulers = None
         self.bindings.reset()
+
+    def _load_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        with on_host(optimizer, for_update=False) if self._offload else contextlib.nullcontext():
+            optimizer.load_state_dict(state)
+            eight_bit.page_again(optimizer)
+
+    def _convert_new_optimizers(self, state_format: str) -> None:
+        self._loops.refresh_optimizer_wrappers()
+        optimizers, known = self._strategy.optimizers, self.layout.optimizers if self.layout else []
+        for index, optimizer in enumerate(optimizers):
+            if optimizer not in known and not eight_bit.is_bitsandbytes(optimizer):
+                optimizers[index] = eight_bit.convert(optimizer, state_format)
+                for config in self._strategy.lr_scheduler_configs:
+                    for scheduler in nested(config.scheduler) if optimizer_of(config.scheduler, [optimizer]) else ():
+                        attach(scheduler, optimizers[index])
 
     def _summary(self) -> tuple[Rates, list[object]]:
         parts = [self.layout, *(config.scheduler for config in self._strategy.lr_scheduler_configs)]

@@ -3,10 +3,13 @@
 import itertools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from torch.nn import Module
 
 from lightning_swarm.errors import printable
+from lightning_swarm.optimizer import eight_bit
 from lightning_swarm.strategy import checks
 from lightning_swarm.strategy.changes import Change
 from lightning_swarm.swarm.codecs import CODECS
@@ -37,6 +40,9 @@ class OptimizerOptions:
             Unset, it is 30.
         load_state_timeout: Raise an error if downloading the swarm's state takes longer.
         shutdown_timeout: The longest that a leaving peer stays to finish what others need from it.
+        offload_optimizer: Keep the optimizer's state in host memory, and compute updates there.
+        reuse_grad_buffers: Sum fp32 gradients in `.grad`, which saves a copy of the trained parameters. A batch that
+            is not finite then costs all of this peer's batches in that step.
     """
 
     average_state_every: int = 10
@@ -46,8 +52,12 @@ class OptimizerOptions:
     next_chunk_timeout: float | None = None
     load_state_timeout: float | None = None
     shutdown_timeout: float = Rules.shutdown_timeout
+    offload_optimizer: bool = False
+    reuse_grad_buffers: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("offload_optimizer", "reuse_grad_buffers"):  # None is hivemind's way to leave them unset.
+            checks.store(self, **{name: getattr(self, name) is not None and checks.flag(name, getattr(self, name))})
         checks.store(self, average_state_every=checks.count("average_state_every", self.average_state_every))
         _check_times(self)
         for inner, outer in _NESTED_TIMEOUTS:
@@ -66,17 +76,46 @@ class NetworkOptions:
     Args:
         connect_timeout: Raise an error if none of `initial_peers` has answered in this time.
         heartbeat_timeout: Go on without a member that has been silent for this long.
+        rank_timeout: Raise an error if the processes of a peer with several devices have not met in this time.
         wait_timeout: Raise an error if any other wait, such as for `min_peers`, makes no progress for this long.
     """
 
     connect_timeout: float = Rules.connect_timeout
     heartbeat_timeout: float = Rules.heartbeat_timeout
+    rank_timeout: float = 300.0
     wait_timeout: float = Rules.wait_timeout
 
     def __post_init__(self) -> None:
         _check_times(self)
         if self.heartbeat_timeout < 0.5:
             raise checks.bad_value("heartbeat_timeout", "at least 0.5 seconds", self.heartbeat_timeout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions:
+    """Ways to fit a larger model, besides `offload_optimizer` and `reuse_grad_buffers`.
+
+    Args:
+        optimizer_state: Put bitsandbytes' 8-bit or paged optimizer in the place of Adam or AdamW.
+        activation_checkpointing: The modules that recompute their activations in the backward pass, as classes,
+            class names, or module names in which `*` matches anything.
+    """
+
+    optimizer_state: Literal["8bit", "paged", "paged_8bit"] | None = None
+    activation_checkpointing: list[str | type[Module]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.optimizer_state not in (None, *eight_bit.STATES):
+            raise checks.bad_value(
+                "optimizer_state", f"None or one of {', '.join(eight_bit.STATES)}", self.optimizer_state
+            )
+        if self.optimizer_state:
+            eight_bit.load_bitsandbytes()
+        given = self.activation_checkpointing
+        items = list(given) if isinstance(given, list | tuple | set) else [given]
+        if not all(isinstance(item, str) or (isinstance(item, type) and issubclass(item, Module)) for item in items):
+            raise checks.bad_value("activation_checkpointing", "a list of module classes or names", given)
+        checks.store(self, activation_checkpointing=[item.strip() if isinstance(item, str) else item for item in items])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +134,14 @@ class Settings:
     state_codec: str
     optimizer: OptimizerOptions
     network: NetworkOptions
+    memory: MemoryOptions
     changes: list[Change]
     verbose: bool
 
     @property
     def rules(self) -> Rules:
         given = vars(self) | vars(self.optimizer) | vars(self.network)
-        return Rules(**{field.name: given[field.name] for field in fields(Rules) if given[field.name] is not None})
+        return Rules(**{each.name: given[each.name] for each in fields(Rules) if given[each.name] is not None})
 
 
 def codec(name: str, value: Any) -> str:
@@ -146,7 +186,7 @@ def _addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
 
 
 def _check_times(options: Any) -> None:
-    for field in fields(options):
-        value = getattr(options, field.name)
-        if field.name.endswith(("_time", "_timeout")) and not (value is None and field.default is None):
-            checks.store(options, **{field.name: checks.seconds(field.name, value)})
+    for each in fields(options):
+        value = getattr(options, each.name)
+        if each.name.endswith(("_time", "_timeout")) and not (value is None and each.default is None):
+            checks.store(options, **{each.name: checks.seconds(each.name, value)})

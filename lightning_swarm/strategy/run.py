@@ -48,7 +48,7 @@ class Run:
     def stats(self) -> SwarmStats:
         tally, connected = self._steps.optimizer.tally, self._swarm.connected
         return SwarmStats(
-            peers=len(self._swarm.members) if connected else 0,
+            peers=len(self._swarm.members) if connected else self._rounds.peers,
             samples=tally.merged_samples,
             total_samples=self._fit.clock.samples,
             dropped_batches=dict(tally.dropped),
@@ -62,6 +62,9 @@ class Run:
         fit, loops = self._fit, self._fit.loops
         with self._patches, contextlib.closing(self._swarm):
             fit.optimization.refresh()
+            module = self._trainer.lightning_module
+            fit.team.broadcast([*module.parameters(), *module.buffers()])
+            self._steps.reconciler.remember_buffers()
             self.addresses, self._rounds.outdated = fit.team.lead(self._connect)
             if self._rounds.outdated:
                 self._catch_up()
@@ -118,6 +121,10 @@ class Run:
     def _check_interrupt(self) -> None:
         if self._trainer.received_sigterm:
             raise SIGTERMException
+        self._fit.team.check()
+
+    def _agree_on_stopping(self) -> None:
+        self._trainer.should_stop = any(self._fit.team.gather(self._trainer.should_stop))
 
     def _catch_up(self) -> None:
         fit, clock, swarm = self._fit, self._fit.clock, self._swarm
@@ -183,6 +190,7 @@ class Run:
         if self._jumped_from is not None:
             fit.loops.save_checkpoints_jumped_over(self._jumped_from, fit.clock.step)
             self._jumped_from = None
+        self._agree_on_stopping()
 
     def _jump(self) -> None:
         fit, epoch = self._fit, self._fit.clock.epoch
@@ -217,11 +225,14 @@ class Run:
         # A peer that is catching up has the swarm's result already. One batch lets the hooks see something.
         behind = self._fit.team.lead(lambda: self._swarm.is_decided((self._fit.clock.step, VALIDATION)))
         with self._fit.loops.validating_one_batch() if behind else contextlib.nullcontext():
-            return validate()
+            results = validate()
+        self._agree_on_stopping()
+        return results
 
     def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
         if not self._overtaken:
             end_epoch()
+            self._agree_on_stopping()
 
     def _pool_metrics(self, phase: int) -> None:
         team, means = self._fit.team, Means()

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Update
 from lightning_swarm.optimizer.layout import Layout
+from lightning_swarm.optimizer.offload import on_host
 from lightning_swarm.optimizer.reconcile import Reconciler
 from lightning_swarm.optimizer.rounds import Rounds
 from lightning_swarm.optimizer.scaling import LossScaling
@@ -34,7 +35,15 @@ class Steps:
         trainer, settings = fit.loops.trainer, fit.settings
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scaling = LossScaling(scaler, trainer.strategy.root_device)
-        self.optimizer = CollaborativeOptimizer(rounds, scaling, settings.target_batch_size, settings.grad_codec)
+        self._automatic = trainer.lightning_module.automatic_optimization
+        in_place = settings.optimizer.reuse_grad_buffers
+        if in_place and not self._automatic:
+            raise SwarmError(
+                "reuse_grad_buffers cannot work with manual optimization, where zero_grad would clear the sum."
+            )
+        self.optimizer = CollaborativeOptimizer(
+            rounds, scaling, settings.target_batch_size, settings.grad_codec, in_place=in_place
+        )
         self.reconciler = Reconciler(trainer.lightning_module, rounds, settings.state_codec)
         self.stepped = True
         """False from the first batch of a step until its update."""
@@ -42,12 +51,12 @@ class Steps:
         self._trainer = trainer
         self._rounds = rounds
         self._capture = capture
-        self._automatic = trainer.lightning_module.automatic_optimization
         self._deferred = DeferredCalls(trainer)
         self._applying = False
         self._batch_began = 0.0
         self._guards = patches.enter_context(contextlib.ExitStack())
         patches.callback(self._deferred.release)
+        patches.callback(self.optimizer.release)
         patches.set(trainer.precision_plugin, "optimizer_step", self._optimizer_step)
         patches.set(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
         patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
@@ -98,6 +107,7 @@ class Steps:
         if not self._automatic:
             self._deferred.hold_schedulers()
         with self._fit.optimization.as_at_last_refresh():
+            optimizer.begin_batch(size)
             outputs = train()
             if self._automatic and not optimizer.started:
                 self._use(self._fit.optimization.begin_step())  # training_step may have made a change itself.
@@ -173,8 +183,7 @@ class Steps:
         fit.clock.tick(plan.head.samples)
         fit.loops.set_global_step(fit.clock.step)
         if update.reconcile:
-            alone = rounds.team.lead(lambda: len(rounds.swarm.members) == 1)
-            self.reconciler.reconcile(fit.clock.step, self.optimizer.tally.merged_samples, alone=alone)
+            self.reconciler.reconcile(fit.clock.step, self.optimizer.tally.merged_samples, alone=rounds.peers == 1)
         if fit.settings.verbose and rounds.team.rank == 0:
             log.info(
                 f"Swarm: step {fit.clock.step}, {plan.report.samples} samples from {len(plan.sources)} peers, "
@@ -185,8 +194,13 @@ class Steps:
         return torch.tensor(update.metrics.get(_LOSS, torch.nan), device=self._trainer.strategy.root_device)
 
     def _optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        if self._applying:  # The base class's way, as the mean gradient is unscaled and needs no GradScaler.
-            return Precision.optimizer_step(self._trainer.precision_plugin, optimizer, model, closure, **kwargs)
+        if self._applying:  # The mean gradient is unscaled, and needs no GradScaler.
+            closure = self._fit.loops.followed_by_hooks_and_clipping(closure, optimizer)
+            if not self._fit.settings.optimizer.offload_optimizer:
+                return optimizer.step(closure=closure, **kwargs)
+            loss = closure()
+            with on_host(optimizer, for_update=True):
+                return optimizer.step(closure=lambda: loss, **kwargs)
         if self._automatic or self.stepped:
             self._refuse_local_step(optimizer)
         result = closure()

@@ -13,22 +13,26 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies.strategy import TBroadcast
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_swarm.optimizer.blueprint import optimizer_state
 from lightning_swarm.optimizer.team import Team
-from lightning_swarm.strategy import checks, hivemind_arguments, options
+from lightning_swarm.strategy import checks, hivemind_arguments, memory, options
 from lightning_swarm.strategy.changes import Change, check_changes
 from lightning_swarm.strategy.clock import Clock
+from lightning_swarm.strategy.devices import choose_environment, form_team
 from lightning_swarm.strategy.files import write_atomically
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.internals import claim_log_folder
-from lightning_swarm.strategy.options import NetworkOptions, OptimizerOptions, Settings
+from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions, Settings
 from lightning_swarm.strategy.run import Run
 from lightning_swarm.strategy.stats import SwarmStats
+from lightning_swarm.swarm.watchdog import Watchdog
 from lightning_swarm.transport.endpoint import Identity
 from lightning_swarm.transport.engine import CompressionBase
 
@@ -50,6 +54,7 @@ class SwarmStrategy(DDPStrategy):
         state_averaging_compression: The same for buffers, such as BatchNorm statistics.
         optimizer_kwargs: How rounds run.
         network: How long to wait for other machines.
+        memory: Ways to fit a larger model.
         changes: Planned changes to what is trained.
         verbose: Log a line for every step.
     """
@@ -71,6 +76,7 @@ class SwarmStrategy(DDPStrategy):
         state_averaging_compression: CompressionBase | str | None = None,
         optimizer_kwargs: OptimizerOptions | dict[str, Any] = OptimizerOptions(),  # noqa: B008, it is frozen
         network: NetworkOptions | dict[str, Any] = NetworkOptions(),  # noqa: B008
+        memory: MemoryOptions | dict[str, Any] = MemoryOptions(),  # noqa: B008
         changes: list[Change] | None = None,
         verbose: bool = False,
         **flat_optimizer_kwargs: Any,
@@ -96,11 +102,14 @@ class SwarmStrategy(DDPStrategy):
             state_codec=options.codec("state_averaging_compression", given["state_averaging_compression"]),
             optimizer=optimizer,
             network=checks.options("network", network, NetworkOptions),
+            memory=checks.options("memory", memory, MemoryOptions),
             changes=check_changes(changes),
             verbose=checks.flag("verbose", given["verbose"]),
         )
         self._clock = Clock()
         self._identity = Identity()
+        self._team = Team()
+        self._watchdog: Watchdog | None = None
         self._fit: Fit | None = None
         self._run: Run | None = None
         self._last_stats = SwarmStats()
@@ -120,16 +129,22 @@ class SwarmStrategy(DDPStrategy):
         return self._run.stats if self._run else self._last_stats
 
     @override
+    def set_world_ranks(self) -> None:
+        assert self.cluster_environment is not None
+        self.cluster_environment = choose_environment(self.cluster_environment, self.num_processes, self.num_nodes)
+        super().set_world_ranks()
+
+    @override
     def _configure_launcher(self) -> None:
         if self.world_size > 1:
-            raise ValueError(
-                f"SwarmStrategy trains on one device for each peer, but the Trainer has {self.world_size}. "
-                "Set devices=1, and start a peer for each device."
-            )
+            super()._configure_launcher()
 
     @override
     def setup_distributed(self) -> None:
-        pass
+        self._watchdog = Watchdog(self.settings.network.wait_timeout)
+        if self.world_size > 1:
+            start, network = super().setup_distributed, self.settings.network
+            self._team = form_team(start, self._watchdog, network, self.root_device, self.num_nodes)
 
     @override
     def setup_environment(self) -> None:
@@ -139,12 +154,43 @@ class SwarmStrategy(DDPStrategy):
             if isinstance(logger, CSVLogger | TensorBoardLogger):
                 claim_log_folder(logger)
         if trainer.state.fn == TrainerFn.FITTING:
-            self._fit = Fit(trainer, self.settings, Team(), self._clock)
+            assert self._watchdog is not None
+            self._fit = Fit(trainer, self.settings, self._team, self._clock, self._watchdog)
             self._fit.patches.wrap(trainer.fit_loop, "run", partial(self._train, self._fit))
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        module, fitting = trainer.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        if fitting and self._layer_sync:
+            self._layer_sync.apply(module)
+        if fitting and self._fit:
+            self._fit.checkpoint_activations()
         Strategy.setup(self, trainer)
+        if not fitting:
+            self._team.broadcast([*module.parameters(), *module.buffers()])
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._team.gather(None)
+
+    @override
+    def broadcast(self, obj: TBroadcast, src: int = 0) -> TBroadcast:
+        return self._team.gather(obj if self._team.rank == src else None)[src]  # type: ignore[return-value]
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self._team.size == 1:
+            return tensor
+        with self._team.collective("a reduction, such as of a value logged with sync_dist=True"):
+            return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._watchdog:
+            self._watchdog.reprieve()
+        if memory.is_out_of_memory(exception) and self._trainer.state.fn == TrainerFn.FITTING:
+            memory.explain_out_of_memory(exception, self._estimate_memory(), self.settings, self.root_device)
+        self._team.announce_failure(exception)
 
     @override
     def _setup_model(self, model: Module) -> Any:
@@ -161,6 +207,10 @@ class SwarmStrategy(DDPStrategy):
     def teardown(self) -> None:
         if self._fit:
             self._fit.patches.close()
+        if self._watchdog:
+            self._watchdog.stop()
+        team, self._team, self._watchdog = self._team, Team(), None
+        team.close()
         super().teardown()
 
     @override
@@ -191,8 +241,7 @@ class SwarmStrategy(DDPStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self._fit is not None
-        load_plain = partial(super().load_optimizer_state_dict, checkpoint)
-        self._fit.load_optimization(cast(dict[str, Any], checkpoint), load_plain)
+        self._fit.load_optimization(cast(dict[str, Any], checkpoint))
 
     @override
     def __getstate__(self) -> dict[str, Any]:
@@ -208,10 +257,16 @@ class SwarmStrategy(DDPStrategy):
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
+    def _estimate_memory(self) -> memory.Estimate:
+        return memory.estimate(self._trainer.lightning_module, self.optimizers, self.settings, self.root_device)
+
     def _train(self, fit: Fit, run_loop: Callable[[], None]) -> None:
         if not fit.prepare():
             run_loop()
             return
+        if self.is_global_zero:
+            fit.optimization.refresh()
+            memory.report(self._estimate_memory(), self.settings, self.root_device)
         self._run = Run(fit, self._identity)
         try:
             self._run.train(run_loop)

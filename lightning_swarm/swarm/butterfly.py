@@ -8,6 +8,7 @@ import torch
 from lightning_swarm.swarm.codecs import CODECS
 from lightning_swarm.swarm.member import StartExchange
 from lightning_swarm.swarm.messages import Chunk, encode
+from lightning_swarm.swarm.staging import to_host
 from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHUNK_BYTES = 1 << 19
@@ -86,7 +87,7 @@ class Butterfly:
             self._publish(start, end)
 
     def _own_values(self, start: int, end: int) -> np.ndarray:
-        return torch.as_tensor(self._own[start:end]).numpy(force=True)
+        return to_host(torch.as_tensor(self._own[start:end]), copy=False)
 
     def _parts(self, chunks: list[tuple[int, int]]) -> Iterator[Frame]:
         for start, end in chunks:

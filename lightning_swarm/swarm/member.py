@@ -137,6 +137,8 @@ class Member:
 
     def _begin(self, plan: Plan, members: list[str]) -> None:
         self.plan = plan
+        if plan.report.size and not plan.resend_to:
+            self.history.last = None  # Every member has that result by now, and the next one needs its memory.
         if not plan.report.size or members == [self._name]:
             self.exchanged(plan.attempt, None)
         elif plan.resend_to:

@@ -1,5 +1,7 @@
-"""The one way in which training waits: with a deadline, with an explanation, and open to interruption."""
+"""How training waits for the swarm: with a deadline, with an explanation, and open to interruption."""
 
+import faulthandler
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 from lightning_swarm.errors import SwarmTimeoutError, log
 
 EXPLAIN_AFTER_SECONDS = 5.0
-_REPEAT_SECONDS = 60.0
+REPEAT_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 
 
@@ -18,6 +20,23 @@ class Reason:
     advice: str
     progress: float = 0.0
     """When bytes last moved for it. A transfer that moves is not cut."""
+
+
+def explain(reason: Reason, waited: float) -> None:
+    log.info(f"Swarm: waiting for {reason.what} ({waited:.0f} s so far).")
+
+
+def timeout_error(reason: Reason, waited: float, option: str) -> SwarmTimeoutError:
+    return SwarmTimeoutError(
+        f"Gave up after {waited:.0f} s of waiting for {reason.what}. {reason.advice} "
+        f"To wait longer, raise network.{option}. {save_stacks()}"
+    )
+
+
+def save_stacks() -> str:
+    with tempfile.NamedTemporaryFile("w", prefix="lightning-swarm-stacks-", suffix=".txt", delete=False) as file:
+        faulthandler.dump_traceback(file)
+    return f"The stack traces of this process are in {file.name}"
 
 
 class Waiter:
@@ -37,11 +56,8 @@ class Waiter:
                 now, why = time.monotonic(), reason()
             self._between_polls()
             if now - max(started, why.progress) > self._timeout:
-                raise SwarmTimeoutError(
-                    f"Gave up after {now - started:.0f} s of waiting for {why.what}. {why.advice} "
-                    "To wait longer, raise network.wait_timeout."
-                )
+                raise timeout_error(why, now - started, "wait_timeout")
             if now > explain_at:
-                explain_at = now + _REPEAT_SECONDS
-                log.info(f"Swarm: waiting for {why.what} ({now - started:.0f} s so far).")
+                explain_at = now + REPEAT_SECONDS
+                explain(why, now - started)
         self.seconds_waited += time.monotonic() - started

@@ -1,0 +1,44 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      matrix:
+        command: [bash .ci/run, make test-oldest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ${{ matrix.command }}
+
+  # These run where the repository variable GPU_RUNNERS is "true", and never for a pull request,
+  # whose code would otherwise reach the self-hosted machines.
+  single-gpu:
+    if: vars.GPU_RUNNERS == 'true' && github.event_name != 'pull_request'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 40
+    env:
+      CUDA_VISIBLE_DEVICES: "0"
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test-gpu
+
+  multi-gpu:
+    if: vars.GPU_RUNNERS == 'true' && github.event_name != 'pull_request'
+    runs-on: [self-hosted, multi-gpu]
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test-gpu GPUS=2

@@ -1,0 +1,68 @@
+"""Activation checkpointing for chosen modules, which keep their names, types and running statistics."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch.nn import Module, ModuleDict, ModuleList
+from torch.utils.checkpoint import checkpoint
+
+from lightning_swarm.errors import printable
+
+
+def select(model: Module, wanted: Sequence[str | type]) -> list[Module]:
+    """The outermost modules that match a class, a class name, or a pattern of module names."""
+    named = [(name, module) for name, module in model.named_modules() if name]
+    # Containers have no forward, and a pattern like "blocks.*" means their items.
+    callable_ones = [(name, module) for name, module in named if not isinstance(module, ModuleList | ModuleDict)]
+    matched: dict[str, Module] = {}
+    for item in wanted:
+        found = {name: module for name, module in callable_ones if _matches(item, name, module)}
+        if not found:
+            classes = ", ".join(dict.fromkeys(type(module).__name__ for _, module in callable_ones))
+            raise ValueError(
+                f"activation_checkpointing names {printable(repr(item))}, which matches no module. "
+                f"The model has these classes: {printable(classes, 600)}."
+            )
+        matched |= found
+    return [module for name, module in matched.items() if not _ancestors(name) & matched.keys()]
+
+
+def recomputing_forward(module: Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(
+        lambda *positional: forward(*positional, **kwargs),
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (contextlib.nullcontext(), _StatisticsKept(module)),
+    )
+
+
+class _StatisticsKept:
+    """The second forward pass updates copies of BatchNorm's statistics, so that a batch counts once."""
+
+    def __init__(self, module: Module) -> None:
+        self._norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+
+    def __enter__(self) -> None:
+        self._real = [(norm, *named) for norm in self._norms for named in norm.named_buffers(recurse=False)]
+        for norm, name, buffer in self._real:
+            setattr(norm, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for norm, name, buffer in self._real:
+            setattr(norm, name, buffer)
+
+
+def _matches(item: str | type, name: str, module: Module) -> bool:
+    if isinstance(item, type):
+        return isinstance(module, item)
+    kinds = type(module).__mro__
+    return fnmatchcase(name, item) or any(item in (k.__name__, f"{k.__module__}.{k.__name__}") for k in kinds)
+
+
+def _ancestors(name: str) -> set[str]:
+    return {name[:position] for position, character in enumerate(name) if character == "."}
