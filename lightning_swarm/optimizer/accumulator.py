@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -23,11 +24,10 @@ class Accumulator:
         self._parameters = parameters
         everyone = [parameter for each in parameters for parameter in each]
         double = any(parameter.dtype == torch.float64 for parameter in everyone)
-        self.vector = torch.empty(
-            sum(parameter.numel() for parameter in everyone),
-            dtype=torch.float64 if double else torch.float32,
-            device=everyone[0].device if everyone else None,
-        )
+        size = sum(parameter.numel() for parameter in everyone)
+        # numpy asks for huge pages, which makes each pass over a large vector on the host quicker.
+        host = torch.from_numpy(np.empty(size, np.float64 if double else np.float32))
+        self.vector = host if all(p.is_cpu for p in everyone) else torch.empty_like(host, device=everyone[0].device)
         self._parts = self.vector.split([sum(parameter.numel() for parameter in each) for each in parameters])
         self._slots = [
             [slot.view(p.shape) for slot, p in zip(part.split([p.numel() for p in each]), each, strict=True)]
@@ -73,15 +73,18 @@ class Accumulator:
         if slots:
             torch._foreach_add_(slots, addends, alpha=weight)
 
-    def seal(self) -> bytes:
-        """Make the whole vector valid. Return a byte for each slot, which is 1 if it has had a gradient."""
-        flags = bytes(flag for used in self._used for flag in used)
+    @property
+    def flags(self) -> bytes:
+        """A byte for each slot, which is 1 if it has had a gradient."""
+        return bytes(flag for used in self._used for flag in used)
+
+    def seal(self) -> None:
+        """Make the whole vector valid."""
         if self._stale:
             slots = (slot for each in self._slots for slot in each)
-            if unused := [slot for slot, flag in zip(slots, flags, strict=True) if not flag]:
+            if unused := [slot for slot, flag in zip(slots, self.flags, strict=True) if not flag]:
                 torch._foreach_zero_(unused)
             self._stale = False
-        return flags
 
     @contextlib.contextmanager
     def as_gradients(self, optimizer: int, flags: bytes, scale: float) -> Iterator[None]:
@@ -136,9 +139,8 @@ class InPlaceAccumulator(Accumulator):
         others = [None if g is slot else g for g, slot in zip(gradients, self._slots[optimizer], strict=True)]
         super().add(optimizer, others, 1.0)
 
-    def seal(self) -> bytes:
+    def seal(self) -> None:
         self._convert_to(1.0)
-        return super().seal()
 
     def _convert_to(self, unit: float) -> None:
         if self._stale:

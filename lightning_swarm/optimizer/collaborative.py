@@ -161,7 +161,7 @@ class CollaborativeOptimizer:
             terms=self.layout.terms,
             size=vector.numel(),
             dtype=cast(VectorType, str(vector.dtype).removeprefix("torch.")),
-            flags=self._accumulator.seal() + bytes([reconcile]),
+            flags=self._accumulator.flags + bytes([reconcile]),
             sums=self.means.sums() | self._weights,
             note=pack((read_rates(self.layout.optimizers), self.calls)),
         )
@@ -170,8 +170,10 @@ class CollaborativeOptimizer:
             if report.terms != own.terms:
                 difference = self.layout.difference(report.terms).replace("in the swarm", f"on rank {rank}")
                 raise SwarmMismatchError(f"The ranks of this peer disagree: {difference}. Make changes on every rank.")
-        if team.size > 1:
+        if self.tally.samples:  # Otherwise the vector is not read.
+            self._accumulator.seal()
             team.move_to_leader(vector)
+        if team.size > 1:
             own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
         return Offer(replace(own, samples=self.tally.samples), vector, self._codec)
 

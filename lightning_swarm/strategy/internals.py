@@ -302,13 +302,25 @@ class Loops:
             patches.set(loop, "_max_batches", [min(1, batches) for batches in loop._max_batches])
             yield
 
+
+class LoggedValues:
+    """Reads what the user has logged, and puts the swarm's values in its place."""
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self.trainer = trainer
+        self._epoch = trainer.fit_loop.epoch_loop
+        self._patches = patches
+        self._seen: dict[str, Tensor] = {}
+
     def take_step_values(self) -> Iterator[tuple[str, Tensor, bool]]:
         """What `training_step` has just logged for the step: the name, the value, and whether to average it."""
         for result in self._epoch._results.values():
             meta, value = result.meta, result._forward_cache
-            fresh = isinstance(value, Tensor) and value is not getattr(result, "_swarm_seen", None)
+            fresh = isinstance(value, Tensor) and value is not self._seen.get(meta.name)
             if fresh and meta.fx == "training_step" and meta.on_step and value.numel() == 1:
-                result._swarm_seen = value
+                if meta.name not in self._seen:
+                    self._move_only_if_needed(result, value.device)
+                self._seen[meta.name] = value
                 if meta.is_mean_reduction or meta.is_sum_reduction:
                     yield meta.name, value, meta.is_mean_reduction
 
@@ -317,7 +329,7 @@ class Loops:
         self.trainer._logger_connector._callback_metrics.update(tensors)
         for result in self._epoch._results.values():
             if result.meta.fx == "training_step" and result.meta.on_step and result.meta.name in tensors:
-                result._forward_cache = result._swarm_seen = tensors[result.meta.name]
+                result._forward_cache = self._seen[result.meta.name] = tensors[result.meta.name]
 
     def epoch_values(self) -> Iterator[tuple[str, Tensor, float]]:
         """Everything that a callback could decide from, with the samples behind it where they are known."""
@@ -334,6 +346,18 @@ class Loops:
             result._computed = tensors.get(name, result._computed)
         for logged in (connector._logged_metrics, *self._epoch.val_loop._logged_outputs):
             logged.update({name: tensors[name] for name in logged.keys() & tensors.keys()})
+
+    def _move_only_if_needed(self, result: Any, device: torch.device) -> None:
+        """`self.log` searches all of a result's attributes for tensors to move, which is most of its time."""
+
+        def to(move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            nonlocal device
+            if args == (device,):
+                return result
+            device = args[0] if args else kwargs.get("device", device)
+            return move(*args, **kwargs)
+
+        self._patches.wrap(result, "to", to)
 
     def _epoch_results(self) -> Iterator[tuple[str, Any]]:
         results = self.trainer._results

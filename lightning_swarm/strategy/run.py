@@ -244,10 +244,10 @@ class Run:
             and not self._swarm.is_decided((self._fit.clock.step, phase))
         ):
             return
-        for name, value, weight in self._fit.loops.epoch_values():
+        for name, value, weight in self._steps.logged.epoch_values():
             means.add(name, value, weight)
         outcome = self._rounds.take_part(
             (self._fit.clock.step, phase), lambda: Offer(Report(sums=add_sums(team.gather(means.sums()))))
         )
         if isinstance(outcome, Decision):
-            self._fit.loops.set_epoch_values(read_means(outcome.plan.report.sums))
+            self._steps.logged.set_epoch_values(read_means(outcome.plan.report.sums))

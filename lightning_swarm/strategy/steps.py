@@ -20,6 +20,7 @@ from lightning_swarm.optimizer.rounds import Rounds
 from lightning_swarm.optimizer.scaling import LossScaling
 from lightning_swarm.optimizer.tally import NOT_FINITE
 from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.internals import LoggedValues
 from lightning_swarm.strategy.manual import DeferredCalls
 from lightning_swarm.strategy.patches import Patches
 from lightning_swarm.swarm.swarm import Capture, Turn
@@ -45,6 +46,7 @@ class Steps:
             rounds, scaling, settings.target_batch_size, settings.grad_codec, in_place=in_place
         )
         self.reconciler = Reconciler(trainer.lightning_module, rounds, settings.state_codec)
+        self.logged = LoggedValues(trainer, patches)
         self.stepped = True
         """False from the first batch of a step until its update."""
         self._fit = fit
@@ -118,7 +120,7 @@ class Steps:
             kept = optimizer.finish_batch(size, time.perf_counter() - self._batch_began, skipped=skipped)
         if optimizer.tally.dropped[NOT_FINITE] > not_finite:
             self.reconciler.rescue_buffers()
-        logged = list(self._fit.loops.take_step_values())
+        logged = list(self.logged.take_step_values())
         if kept:
             optimizer.calls = list(self._deferred.calls)
             for name, value, is_mean in logged:
@@ -150,7 +152,7 @@ class Steps:
     def _apply(self, update: Update) -> None:
         fit = self._fit
         self._deferred.release()
-        fit.loops.set_step_values({name: value for name, value in update.metrics.items() if name != _LOSS})
+        self.logged.set_step_values({name: value for name, value in update.metrics.items() if name != _LOSS})
         self.stepped = self._applying = True
         try:
             if self._automatic:
