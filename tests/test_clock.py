@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -222,3 +223,24 @@ def test_ending_an_epoch_alone_is_refused():
 
     with pytest.raises(SwarmError, match="returned -1"):
         train(Skipping(), swarm=SWARM, max_steps=1)
+
+
+def test_logged_sum_covers_all_peers(peers):
+    class Counting(Net):
+        def training_step(self, batch, batch_idx):
+            self.log("count", float(len(batch[0])), reduce_fx="sum", on_step=True, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+    records = peers.train(
+        SWARM, {}, {}, model=Counting(), max_epochs=1, extra=lambda t, _: t.logged_metrics["count_epoch"]
+    )
+    last_step = sum(len(record.samples.get(7, [])) for record in records)
+    for record in records:
+        assert (record.metrics[8]["count_step"], record.extra) == (last_step, record.stats.total_samples)
+
+
+@pytest.mark.skipif(not hasattr(make_trainer(), "_val_check_time_interval"), reason="new in Lightning 2.6")
+def test_validation_by_time():
+    interval = timedelta(milliseconds=50)
+    record = train(Validated(pause=0.02), swarm=SWARM, val=loader(32, 64), val_check_interval=interval, max_steps=3)
+    assert list(record.validations) == [1, 2, 3]

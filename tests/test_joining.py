@@ -21,6 +21,7 @@ from harness import (
     wait_until,
 )
 from lightning.pytorch.callbacks import EarlyStopping
+from torch.nn.utils import prune
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, SequentialLR
 
 from lightning_swarm import SwarmMismatchError, SwarmTimeoutError
@@ -192,3 +193,37 @@ def test_joiner_of_a_finished_run_gets_its_weights(peers, tmp_path):
     step, bias = late.result().extra
     assert step == 4
     assert torch.equal(bias.double(), first.result().weights[4][-2:])
+
+
+def test_next_model_of_a_script_does_not_join_the_last_one(peers, tmp_path):
+    swarm = SWARM | {"initial_peers": peers.addresses, "min_peers": 2}
+
+    def folds(slow):
+        # The slow peer is still in the first fit when the other has connected for the second.
+        linger = on("on_train_end", lambda *_: slow and wait_until((tmp_path / "next").exists))
+        begun = on("on_train_start", lambda *_: (tmp_path / "next").touch())
+        return [
+            train(Net(seed=seed), swarm=swarm, callbacks=[hook], max_steps=4)
+            for seed, hook in enumerate([linger, begun])
+        ]
+
+    quick, slow = (process.result() for process in [peers.run(lambda: folds(False)), peers.run(lambda: folds(True))])
+    assert_one_model(quick[1], slow[1])
+    assert_matches_replay([quick[1], slow[1]], Net(seed=1))
+
+
+def test_moving_average_is_one_model_too(peers, tmp_path):
+    callbacks = pytest.importorskip("lightning.pytorch.callbacks.weight_averaging", reason="new in Lightning 2.6")
+    average = callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.95))
+    common = {"max_steps": 25, "extra": lambda _, model: model.state_dict()}
+    hold = hold_for_peers(2, 8, tmp_path / "go")
+    first = peers.start(SWARM, model=Net(norm=True), callbacks=[average, hold], **common)
+    late = peers.start(SWARM, model=Net(norm=True, seed=1), callbacks=[average], after=tmp_path / "go", **common)
+    torch.testing.assert_close(late.result().extra, first.result().extra, atol=0, rtol=0)
+
+
+def test_model_that_was_pruned_cannot_be_joined(peers, tmp_path):
+    cut = on("on_train_epoch_start", lambda _, model: prune.l1_unstructured(model.head, "weight", 2), epoch=0)
+    peers.start(SWARM, callbacks=[cut, hold_for_peers(2, 3, tmp_path / "go")], max_steps=20)
+    with pytest.raises(SwarmMismatchError, match=r"changed its tensors during the run.*head.weight is"):
+        peers.start(SWARM, after=tmp_path / "go", max_steps=20).result()

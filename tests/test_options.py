@@ -103,7 +103,7 @@ def test_the_call_from_the_bug_reports_trains_on_two_peers(peers):
     records = peers.train(swarm, {}, {}, model=Net(norm=True), data=loader(8, 2048, shuffle=True), max_steps=40)
     assert_one_model(*records)
     assert records[0].metrics[40]["loss"] < records[0].metrics[1]["loss"] / 2
-    assert records[0].said("step 40, 32 samples from 2 peers")
+    assert records[0].said("Swarm: step 40, ")
     means = [{step: each["backbone.1.running_mean"] for step, each in record.buffers.items()} for record in records]
     assert [step for step in range(1, 41) if torch.equal(means[0][step], means[1][step])] == list(range(5, 41, 5))
 

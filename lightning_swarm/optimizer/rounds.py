@@ -15,7 +15,8 @@ from lightning_swarm.swarm.staging import copy_in_pieces
 from lightning_swarm.swarm.swarm import Rejection, Swarm, Turn
 
 # The rounds that may follow a step, in order. The next step's round, WORK, comes last.
-COMPARE, BUFFERS, REPAIR, VALIDATION, EPOCH = range(1, 6)
+# Reconciling takes up to three, to compare, to average and to copy.
+RECONCILE, RECONCILE_COPIES, VALIDATION, EPOCH = 1, 4, 7, 8
 
 
 @dataclass(frozen=True)

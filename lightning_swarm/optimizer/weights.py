@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from lightning_swarm.errors import SwarmMismatchError
 from lightning_swarm.optimizer.tree import as_bytes
+from lightning_swarm.swarm.spec import Spec
 from lightning_swarm.swarm.staging import copy_in_pieces, to_host
 
 _HASH_BYTES = 16 << 20
@@ -37,6 +39,7 @@ def read_weights(module: Module, have: Collection[bytes]) -> dict[str, Any]:
     """A tied tensor stands once, under its first name."""
     # Parameters that a user's `state_dict` leaves out have to agree too.
     weights: dict[str, Any] = {"parameters": dict(module.named_parameters())}
+    weights["tensors"] = describe_tensors(module)
     weights["rest"] = _not_parameters(module)
     for name, digest in frozen_digests(module).items() if have else ():
         if digest in have:
@@ -45,6 +48,13 @@ def read_weights(module: Module, have: Collection[bytes]) -> dict[str, Any]:
 
 
 def load_weights(module: Module, weights: Mapping[str, Any]) -> None:
+    own = describe_tensors(module)
+    if own != weights["tensors"]:
+        difference = Spec(own).difference(Spec(weights["tensors"]).encode(), "in the swarm")
+        raise SwarmMismatchError(
+            f"The swarm's model has changed its tensors during the run, as pruning does: {difference}. "
+            "Such a run cannot be joined later. Make the change before training, or start all peers together."
+        )
     for name, parameter in module.named_parameters():
         if name in weights["parameters"]:
             copy_in_pieces(parameter.detach(), weights["parameters"][name])

@@ -126,11 +126,11 @@ class Loops:
         return bool(states)
 
     def set_epoch_length(self, steps: int | None) -> None:
-        trainer, interval = self.trainer, self.trainer.val_check_interval
+        trainer = self.trainer
         self._fit.max_batches = steps or math.inf
         if getattr(trainer, "_val_check_time_interval", None) is not None:
             return
-        if isinstance(interval, int):
+        if isinstance(interval := trainer.val_check_interval, int):
             if steps and interval > steps and trainer.check_val_every_n_epoch and trainer.enable_validation:
                 raise ValueError(
                     f"val_check_interval={interval} counts swarm steps, and an epoch has only {steps}. "
@@ -322,7 +322,7 @@ class LoggedValues:
                     self._move_only_if_needed(result, value.device)
                 self._seen[meta.name] = value
                 if meta.is_mean_reduction or meta.is_sum_reduction:
-                    yield meta.name, value, meta.is_mean_reduction
+                    yield meta.name, self._own_share(result, value), meta.is_mean_reduction
 
     def set_step_values(self, values: Mapping[str, float]) -> None:
         tensors = self._tensors(values)
@@ -331,13 +331,16 @@ class LoggedValues:
             if result.meta.fx == "training_step" and result.meta.on_step and result.meta.name in tensors:
                 result._forward_cache = self._seen[result.meta.name] = tensors[result.meta.name]
 
-    def epoch_values(self) -> Iterator[tuple[str, Tensor, float]]:
-        """Everything that a callback could decide from, with the samples behind it where they are known."""
-        metrics = self.trainer.callback_metrics
-        weights = {name: getattr(result, "cumulated_batch_size", 1) for name, result in self._epoch_results()}
+    def epoch_values(self) -> Iterator[tuple[str, Tensor, float | None]]:
+        """Everything that a callback could decide from, with the samples behind it, or None for a sum over batches."""
+        metrics, results = self.trainer.callback_metrics, dict(self._epoch_results())
         for name, value in metrics.items():
             if isinstance(value, Tensor) and value.numel() == 1:
-                yield name, value, float(weights.get(name, 1))
+                result = results.get(name)
+                if result is not None and result.meta.fx == "training_step" and result.meta.is_sum_reduction:
+                    yield name, self._own_share(result, value), None
+                else:
+                    yield name, value, float(getattr(result, "cumulated_batch_size", 1))
 
     def set_epoch_values(self, values: Mapping[str, float]) -> None:
         connector, tensors = self.trainer._logger_connector, self._tensors(values)
@@ -346,6 +349,10 @@ class LoggedValues:
             result._computed = tensors.get(name, result._computed)
         for logged in (connector._logged_metrics, *self._epoch.val_loop._logged_outputs):
             logged.update({name: tensors[name] for name in logged.keys() & tensors.keys()})
+
+    def _own_share(self, result: Any, value: Tensor) -> Tensor:
+        """With `sync_dist`, every rank holds the sum over all of them."""
+        return value / self.trainer.world_size if result.meta.is_sum_reduction and result.meta.sync.should else value
 
     def _move_only_if_needed(self, result: Any, device: torch.device) -> None:
         """`self.log` searches all of a result's attributes for tensors to move, which is most of its time."""

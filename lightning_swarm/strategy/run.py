@@ -24,6 +24,10 @@ from lightning_swarm.transport.addresses import is_loopback
 from lightning_swarm.transport.endpoint import Endpoint, Identity
 from lightning_swarm.transport.links import short_name
 
+# By run_id, the members with which this process last trained to the end. They may still be finishing when its next
+# model starts, as in cross-validation, and their state would then replace that model.
+_finished_with: dict[str, list[str]] = {}
+
 
 class Run:
     def __init__(self, fit: Fit, identity: Identity) -> None:
@@ -89,6 +93,8 @@ class Run:
             run_loop()
             fit.optimization.refresh()
             self._swarm.capture = self._snapshots.capture
+            if self._swarm.connected and (fit.finished or self._stopped_early):
+                _finished_with[fit.settings.run_id] = self._swarm.members
         if dropped := self.stats.dropped_batches:
             log.info(f"Swarm: batches dropped: {', '.join(f'{count} {why}' for why, count in dropped.items())}.")
 
@@ -102,13 +108,18 @@ class Run:
         facts = {"target_batch_size": str(settings.target_batch_size)} | describe_tensors(
             self._trainer.lightning_module
         )
-        self._swarm.connect(settings.run_id, Spec(facts), clock.step, clock.samples)
+        avoid = () if clock.step else _finished_with.get(settings.run_id, ())
+        self._swarm.connect(settings.run_id, Spec(facts), clock.step, clock.samples, avoid)
         how = "joined a swarm" if len(self._swarm.members) > 1 else "started a swarm"
         log.info(
             f"Swarm: peer {short_name(self._swarm.name)} has {how}. Others join by running the same script with\n"
             f"  INITIAL_PEERS={','.join(self._endpoint.addresses)}"
         )
         return self._endpoint.addresses, self._swarm.outdated
+
+    @property
+    def _stopped_early(self) -> bool:
+        return any(callback.wait_count >= callback.patience for callback in self._trainer.early_stopping_callbacks)
 
     def _check_epochs_end(self) -> None:
         trainer = self._trainer

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, Timer
+from torch.nn import Module, ModuleDict
 
 from lightning_swarm.errors import log, printable
 from lightning_swarm.optimizer import tree, weights
@@ -21,6 +22,19 @@ State = dict[str, Any]
 # No optimizer keeps anywhere near this much for a weight, so a larger download is refused before it is allocated.
 _MAX_BYTES_PER_VALUE = 128
 _MAX_OTHER_BYTES = 256 << 20
+
+
+def callback_models(trainer: Any) -> ModuleDict:
+    """Models that callbacks hold, such as a moving average of the weights. Their `state_dict` leaves those out."""
+    own = set(trainer.lightning_module.modules())
+    return ModuleDict(
+        {
+            f"{callback.state_key} {name}".replace(".", " "): value
+            for callback in trainer.callbacks
+            for name, value in vars(callback).items()
+            if isinstance(value, Module) and value not in own
+        }
+    )
 
 
 class Snapshots:
@@ -39,6 +53,7 @@ class Snapshots:
                 "weights": weights.read_weights(self._module, have),
                 "optimization": self._optimization.describe(),
                 **self._optimization.states(),
+                "callback_models": {key: each.state_dict() for key, each in callback_models(self._trainer).items()},
                 "callbacks": {key: callback.state_dict() for key, callback in self._shared_callbacks().items()},
             }
         )
@@ -55,7 +70,8 @@ class Snapshots:
         blobs: list[np.ndarray] = []
 
         def fetch() -> list[int] | None:
-            values = sum(tensor.numel() for tensor in [*self._module.parameters(), *self._module.buffers()])
+            models = self._module, callback_models(self._trainer)
+            values = sum(tensor.numel() for model in models for tensor in [*model.parameters(), *model.buffers()])
             have = list(weights.frozen_digests(self._module).values())
             snapshot = self._rounds.swarm.download(_MAX_BYTES_PER_VALUE * values + _MAX_OTHER_BYTES, have)
             blobs.extend(snapshot.blobs if snapshot else ())
@@ -71,6 +87,9 @@ class Snapshots:
     def load(self, state: State, *, reconfigure: bool) -> None:
         weights.load_weights(self._module, state["weights"])
         self._optimization.restore(state["optimization"], state, reconfigure=reconfigure)
+        for key, model in callback_models(self._trainer).items():
+            if key in state["callback_models"]:
+                model.load_state_dict(state["callback_models"][key])
         for key, callback in self._shared_callbacks().items():
             if state["callbacks"].get(key):
                 # A copy, since callbacks keep and change what they are given, and the state may be loaded again.

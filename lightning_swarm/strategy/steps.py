@@ -23,6 +23,7 @@ from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.internals import LoggedValues
 from lightning_swarm.strategy.manual import DeferredCalls
 from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.strategy.snapshots import callback_models
 from lightning_swarm.swarm.swarm import Capture, Turn
 
 Outputs = dict[str, Any]
@@ -185,7 +186,9 @@ class Steps:
         fit.clock.tick(plan.head.samples)
         fit.loops.set_global_step(fit.clock.step)
         if update.reconcile:
-            self.reconciler.reconcile(fit.clock.step, self.optimizer.tally.merged_samples, alone=rounds.peers == 1)
+            self.reconciler.reconcile(
+                fit.clock.step, self.optimizer.tally.merged_samples, callback_models(self._trainer)
+            )
         if fit.settings.verbose and rounds.team.rank == 0:
             log.info(
                 f"Swarm: step {fit.clock.step}, {plan.report.samples} samples from {len(plan.sources)} peers, "

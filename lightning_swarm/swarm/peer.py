@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from typing import Any
 
 from lightning_swarm.errors import SwarmError, log
@@ -37,7 +37,16 @@ _TICK_SECONDS = 0.05
 class Peer:
     """`lock` guards the node, `uploads` and `download`, which the training thread uses too."""
 
-    def __init__(self, endpoint: Endpoint, run_id: str, spec: Spec, rules: Rules, steps: int, samples: int) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        run_id: str,
+        spec: Spec,
+        rules: Rules,
+        steps: int,
+        samples: int,
+        avoid: Collection[str],
+    ) -> None:
         self.name = new_name(endpoint.daemon)
         self.lock = threading.Condition()
         self.node = Node(self.name, spec.encode(), rules, steps, samples, time.monotonic())
@@ -49,6 +58,7 @@ class Peer:
         self._endpoint = endpoint
         self._directory = Directory(endpoint, run_id, self.name)
         self._spec = spec
+        self._avoid = set(avoid)
         self._rules = rules
         self._strangers: set[str] = set()
         self._flushing = False
@@ -58,7 +68,7 @@ class Peer:
         await self.links.listen()
         peers = await self._directory.enter()
         with self._event() as now:
-            self.node.start(peers, now)
+            self.node.start(set(peers) - self._avoid, now)
         self._tasks = [asyncio.create_task(self._guard(job)) for job in (self._tick(), self._look(), self._watch())]
 
     async def stop(self, timeout: float) -> None:
@@ -120,6 +130,8 @@ class Peer:
                     log.warning(f"Swarm: peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}.")
 
     async def _receive(self, sender: str, header: memoryview, body: memoryview) -> None:
+        if sender in self._avoid:
+            return
         message = decode(header)
         if isinstance(message, Chunk):
             with self.lock:
@@ -173,7 +185,7 @@ class Peer:
     async def _look(self) -> None:
         async for peers in self._directory.watch():
             with self._event():
-                self.node.probe(peers)
+                self.node.probe(set(peers) - self._avoid)
 
     async def _watch(self) -> None:
         await self._endpoint.daemon.exited()

@@ -58,8 +58,11 @@ class Swarm:
         self._cleanup = contextlib.ExitStack()
         self._peer: Peer | None = None
 
-    def connect(self, run_id: str, spec: Spec, steps: int, samples: int) -> None:
-        """Become a member. `steps` and `samples` say how far this peer's own state has been trained."""
+    def connect(self, run_id: str, spec: Spec, steps: int, samples: int, avoid: Collection[str] = ()) -> None:
+        """Become a member, of a swarm without the peers in `avoid`.
+
+        `steps` and `samples` say how far this peer's own state has been trained.
+        """
         self._thread = NetworkThread()
         self._cleanup.callback(self._thread.stop)
         self._cleanup.callback(lambda: self._finish(self._endpoint.close()))
@@ -67,7 +70,7 @@ class Swarm:
         self._run(self._endpoint.open(self._rules.connect_timeout), reason)
 
         async def start() -> None:
-            peer = self._peer = Peer(self._endpoint, run_id, spec, self._rules, steps, samples)
+            peer = self._peer = Peer(self._endpoint, run_id, spec, self._rules, steps, samples, avoid)
             self._cleanup.callback(lambda: self._finish(peer.stop(self._rules.shutdown_timeout)))
             await peer.start()
 
@@ -247,8 +250,9 @@ class Swarm:
         if member.view is None:
             return Reason(f"the group to form around peer {short_name(self.peer.node.leader)}", "Check its link.")
         if len(members) < member.min_peers:
+            whom = "min_peers" if len(members) < self._rules.min_peers else "the peers that were launched together"
             return Reason(
-                f"min_peers: {len(members)} of {member.min_peers} peers are here",
+                f"{whom}: {len(members)} of {member.min_peers} peers are here",
                 f"Start more peers with initial_peers={self._endpoint.addresses}, or lower min_peers.",
             )
         others = ", ".join(short_name(name) for name in members[:8] if name != self.name)
