@@ -55,7 +55,7 @@ class Net(LightningModule):
         return self.head(self.backbone(x))
 
     def loss(self, x, y):
-        return nn.functional.mse_loss(self(x).to(y.dtype), y)
+        return (self(x).to(y.dtype) - y).square().mean()
 
     def training_step(self, batch, batch_idx):
         indices, x, y = batch

@@ -42,6 +42,13 @@ def test_random_sequences_of_changes(scheduler, changes):
     check(scheduler, changes)
 
 
+@pytest.mark.parametrize("scheduler", ["transformers linear", "cosine", "one cycle", "cyclic"])
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_rates_do_not_depend_on_the_number_of_local_batches(change, scheduler):
+    one, four = (train(Changing(scheduler, {4: change}), loader(batch), SWARM, max_steps=9) for batch in (16, 4))
+    assert one.rates == four.rates
+
+
 def test_kept_group_keeps_its_own_curve_when_its_index_moves():
     def configure(model):
         optimizer = scenarios.first_optimizer(model)

@@ -55,7 +55,9 @@ def test_peer_says_goodbye_and_leaves_nothing(peers, ending):
     swarm = SWARM | {"initial_peers": peers.addresses}
     first = peers.start(SWARM, together=2, model=Net(pause=0.01), max_steps=20)
     callbacks = [on("on_after_backward", end, step=3)]
-    leaver = peers.run(lambda: leftovers_after(lambda: train(swarm=swarm, callbacks=callbacks, max_steps=20)))
+    leaver = peers.run(
+        lambda: leftovers_after(lambda: train(swarm=swarm, callbacks=callbacks, max_steps=20)), SWARM_STARTING_PEERS="2"
+    )
     assert leaver.result() == (expected, [], [], 0)
     assert first.result().said("said goodbye")
 

@@ -5,6 +5,7 @@ optimizer is matched with a group that the scheduler knew, its model, and takes 
 own base rate.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -149,8 +150,10 @@ class _Binding:
             base = model_base  # The user carried the present rate over, or left the rate to the scheduler.
         elif "max_lr" in model.group and "initial_lr" not in group:
             base *= model_base / model.group["max_lr"]  # In one cycle, the rate that a user names is the peak.
-        if base == model_base or base == 0:
-            return base / model_base, model_rate * (base != 0)
+        if math.isclose(base, model_base, rel_tol=1e-12):
+            return 1.0, model_rate  # To the last bit, however often a hook has repeated the change on this peer.
+        if base == 0:
+            return 0.0, 0.0
         return base / model_base, floor + (base - floor) * (model_rate - floor) / (model_base - floor)
 
     def _check_rebindable(self) -> None:
