@@ -197,12 +197,13 @@ class Loops:
 
     def save_checkpoints_jumped_over(self, old_step: int, new_step: int) -> None:
         for callback in self.trainer.checkpoint_callbacks:
-            every = callback._every_n_train_steps if isinstance(callback, ModelCheckpoint) else 0
-            if isinstance(callback, ModelCheckpoint) and every and old_step // every < new_step // every:
+            if not isinstance(callback, ModelCheckpoint):
+                continue
+            every = callback._every_n_train_steps
+            jumped = every and old_step // every < new_step // every
+            if jumped and not callback._should_skip_saving_checkpoint(self.trainer):
                 candidates = callback._monitor_candidates(self.trainer)
-                if callback.monitor in (None, *candidates) and not callback._should_skip_saving_checkpoint(
-                    self.trainer
-                ):
+                if callback.monitor in (None, *candidates):
                     callback._save_topk_checkpoint(self.trainer, candidates)
                     callback._save_last_checkpoint(self.trainer, candidates)
 
@@ -368,8 +369,10 @@ class LoggedValues:
 
     def _epoch_results(self) -> Iterator[tuple[str, Any]]:
         results = self.trainer._results
-        for result in results.values() if results else ():
-            if results and result.meta.on_epoch and result._computed is not None:
+        if results is None:
+            return
+        for result in results.values():
+            if result.meta.on_epoch and result._computed is not None:
                 for name in results._forked_name(result, on_step=False):
                     yield name, result
 

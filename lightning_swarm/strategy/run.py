@@ -65,7 +65,6 @@ class Run:
     def train(self, run_loop: Callable[[], None]) -> None:
         fit, loops = self._fit, self._fit.loops
         with self._patches, contextlib.closing(self._swarm):
-            fit.optimization.refresh()
             module = self._trainer.lightning_module
             fit.team.broadcast([*module.parameters(), *module.buffers()])
             self._steps.reconciler.remember_buffers()

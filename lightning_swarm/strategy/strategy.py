@@ -264,8 +264,8 @@ class SwarmStrategy(DDPStrategy):
         if not fit.prepare():
             run_loop()
             return
+        fit.optimization.refresh()  # Before connecting, so that an optimizer that cannot work is refused first.
         if self.is_global_zero:
-            fit.optimization.refresh()
             memory.report(self._estimate_memory(), self.settings, self.root_device)
         self._run = Run(fit, self._identity)
         try:
