@@ -46,7 +46,7 @@ def measure(setting: str) -> float:
     before = psutil.Process().memory_info().rss
     options = {"accumulate_grad_batches": BATCHES}
     if arguments is not None:
-        options = {"strategy": SwarmStrategy(BATCH * BATCHES, **arguments)}
+        options = {"strategy": SwarmStrategy(BATCH * BATCHES, host_maddrs="/ip4/127.0.0.1/tcp/0", **arguments)}
     trainer = Trainer(
         devices=1, max_steps=2, logger=False, enable_checkpointing=False, callbacks=ForgetLoading(), **options
     )

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import psutil
@@ -11,6 +12,8 @@ from lightning_swarm.transport.seed import seed_node
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# The default, which listens on every interface, is tried only inside network namespaces.
+os.environ["SWARM_HOST_MADDRS"] = "/ip4/127.0.0.1/tcp/0"
 
 
 def pytest_runtest_setup(item):
@@ -23,7 +26,8 @@ def pytest_runtest_setup(item):
 def _isolated(tmp_path, monkeypatch):
     """Each test has its own folder and variables, and fails if it leaves a network thread or a daemon behind."""
     monkeypatch.chdir(tmp_path)
-    for name in ("PL_INITIAL_PEERS", "INITIAL_PEERS", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+    swarm = ["PL_INITIAL_PEERS", "INITIAL_PEERS", "SWARM_INVITE", "SWARM_SECRET", "SWARM_SECRET_FILE"]
+    for name in [*swarm, "PL_GLOBAL_SEED", "PL_SEED_WORKERS"]:
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     yield

@@ -14,6 +14,7 @@ from lightning_swarm.swarm.butterfly import Butterfly
 from lightning_swarm.swarm.exchanges import Exchanges
 from lightning_swarm.swarm.messages import Chunk
 from lightning_swarm.swarm.transfer import Uploads
+from lightning_swarm.transport.seed import seed_node
 
 SWARM = {"target_batch_size": 48}
 
@@ -65,7 +66,7 @@ def test_survivors_of_a_kill_lose_nothing(peers, victim, fault):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
-def test_frozen_member_is_left_behind_and_comes_back(peers, tmp_path, victim):
+def test_frozen_member_is_left_behind_and_replays_what_it_missed(peers, tmp_path, victim):
     def freeze():
         (tmp_path / "frozen").touch()
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -79,8 +80,9 @@ def test_frozen_member_is_left_behind_and_comes_back(peers, tmp_path, victim):
     os.kill(started[victim].process.pid, signal.SIGCONT)
     records = [process.result() for process in started]
     assert_one_model(*records)
-    assert records[victim].stats.dropped_batches.keys() == {"outdated"}
-    assert 10 not in records[victim].weights
+    assert records[victim].stats.dropped_batches.keys() == {"late"}
+    assert (records[victim].stats.downloads, records[victim].stats.replays) == (victim, 1)
+    assert records[victim].weights.keys() == set(range(61))
     assert [(record.end, record.final_epoch) for record in records] == [(60, 10)] * 3
     assert records[victim].samples.keys() & set(range(25, 60))
 
@@ -194,14 +196,71 @@ def test_joiner_does_not_pass_its_random_weights_off_as_a_lost_swarm(peers, tmp_
         peers.start(SWARM, after=tmp_path / "go", max_steps=400).result()
 
 
-def test_dead_daemon_is_an_error_and_not_a_quiet_solo_run(peers):
-    def kill_daemon():
-        (daemon,) = psutil.Process().children()
-        daemon.kill()
+def kill_daemon():
+    wait_until(lambda: psutil.Process().children())
+    psutil.Process().children()[0].kill()
 
-    common = {"model": Net(pause=0.01), "max_steps": 30}
-    first = peers.start(SWARM, together=2, **common)
-    second = peers.start(SWARM, together=2, callbacks=[on("on_after_backward", once(kill_daemon), step=3)], **common)
-    with pytest.raises(SwarmError, match=r"daemon \(p2pd\) has exited"):
-        second.result()
-    assert first.result().end == 30
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
+def test_peer_outlives_its_daemon(peers, victim):
+    own = [{}, {}]
+    own[victim] = {"callbacks": [on("on_after_backward", once(kill_daemon), step=3)]}
+    records = peers.train(SWARM | {"min_peers": 2}, *own, max_steps=12)
+    assert_one_model(*records)
+    assert_matches_replay(records, Net())
+    assert records[victim].said("has exited, and is started again")
+    assert [(record.end, record.stats.downloads) for record in records] == [(12, 0), (12, 1)]
+
+
+def test_daemon_that_keeps_dying_is_an_error(peers):
+    killing = on("on_after_backward", lambda *_: kill_daemon())
+    with pytest.raises(SwarmError, match=r"daemon \(p2pd\) has exited 6 times"):
+        peers.start(SWARM, model=Net(pause=0.7), callbacks=[killing], max_steps=30).result()
+
+
+def test_survivor_of_two_kills_at_once_goes_on(peers):
+    dying = {"callbacks": [on("on_after_backward", lambda *_: die(), step=4)]}
+    swarm = SWARM | {"network": {"heartbeat_timeout": 1.0}}
+    *victims, survivor = (peers.start(swarm, together=3, max_steps=12, **own) for own in (dying, dying, {}))
+    record = survivor.result()
+    assert [victim.process.exitcode for victim in victims] == [-signal.SIGKILL] * 2
+    assert (record.end, record.stats.peers, record.stats.dropped_batches) == (12, 1, {})
+
+
+@pytest.mark.parametrize("error", [-3000, 3000])
+def test_peers_whose_clocks_are_far_apart_train_together(peers, error):
+    def skew():
+        wall, wall_ns = time.time, time.time_ns
+        time.time, time.time_ns = (lambda: wall() + error), (lambda: wall_ns() + error * 10**9)
+
+    records = peers.train(SWARM, {}, {"prepare": skew}, max_steps=8)
+    assert_one_model(*records)
+    assert all(record.stats.samples for record in records)
+
+
+def test_swarm_outlives_its_seed_node_and_can_be_joined_through_a_member(peers, tmp_path):
+    def seed():
+        with seed_node() as addresses:
+            (tmp_path / "seed").write_text(addresses[0])
+            wait_until((tmp_path / "stop").exists)
+            die()
+
+    def go_on(trainer, _):
+        (tmp_path / "member").write_text(trainer.strategy.addresses[0])
+        (tmp_path / "stop").touch()
+        wait_until(lambda: trainer.strategy.stats.peers == 3)
+
+    def address_in(name):
+        wait_until(lambda: (tmp_path / name).exists() and (tmp_path / name).read_text())
+        return SWARM | {"initial_peers": (tmp_path / name).read_text()}
+
+    gone = peers.run(seed)
+    common = {"model": Net(pause=0.02), "max_steps": 30}
+    first = peers.start(address_in("seed"), together=2, **common)
+    second = peers.start(
+        address_in("seed"), together=2, callbacks=[on("on_train_batch_start", go_on, step=3)], **common
+    )
+    gone.process.join(60)
+    records = [each.result() for each in (peers.start(address_in("member"), **common), first, second)]
+    assert_one_model(*records)
+    assert (gone.process.exitcode, records[0].stats.samples > 0) == (-signal.SIGKILL, True)

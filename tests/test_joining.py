@@ -151,7 +151,7 @@ def test_run_id_keeps_swarms_apart_and_says_so(peers, tmp_path):
     other = train(swarm=SWARM | {"initial_peers": read_address(tmp_path / "1"), "run_id": "other"}, max_steps=2)
     (tmp_path / "done").touch()
     assert (other.start, other.stats.peers) == (0, 1)
-    assert other.said("an initial peer trains run_id='my run v1.2 \\xfc/\\n'")
+    assert other.said("an initial peer has run_id='my run v1.2 \\xfc/\\n'")
 
 
 DEAD = "/ip4/127.0.0.1/tcp/9/p2p/QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"

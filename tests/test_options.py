@@ -13,7 +13,7 @@ from test_joining import DEAD, read_address, tell_address
 
 from lightning_swarm import NetworkOptions, OptimizerOptions, SwarmError, SwarmStrategy
 from lightning_swarm.strategy.hivemind_arguments import REFUSED
-from lightning_swarm.transport.engine import Float16Compression, Multiaddr, NoCompression
+from lightning_swarm.transport.engine import Multiaddr, compression
 
 SWARM = {"target_batch_size": 32}
 
@@ -30,8 +30,8 @@ SWARM = {"target_batch_size": 32}
         ({"run_id": 7}, "run_id must be text"),
         ({"verbose": "no"}, "True or False"),
         ({"algorithm": "diloco"}, "algorithm must be None"),
-        ({"grad_compression": "3bit"}, '"fp16"'),
-        ({"state_averaging_compression": Float16Compression}, "state_averaging_compression must be"),
+        ({"grad_compression": "3bit"}, "'fp16', '8bit', '4bit'"),
+        ({"state_averaging_compression": compression.Float16Compression}, "state_averaging_compression must be"),
         ({"initial_peers": ["127.0.0.1:31337"]}, "'127.0.0.1:31337', which is not an address like /ip4/"),
         ({"initial_peers": ["/ip4/127.0.0.1/tcp/31337"]}, "/p2p/"),
         ({"initial_peers": ["\x1b[2J"]}, r"\\x1b"),
@@ -77,7 +77,7 @@ def test_every_argument_of_hivemind_optimizer_is_known():
 
 
 def test_all_spellings_give_the_same_settings():
-    nested = {"batch_size_per_step": 4, "matchmaking_time": 2, "grad_compression": Float16Compression()}
+    nested = {"batch_size_per_step": 4, "matchmaking_time": 2, "grad_compression": compression.Float16Compression()}
     spellings = [
         SwarmStrategy(32, batch_size=4, matchmaking_time=2, grad_compression="fp16", initial_peers=[DEAD]),
         SwarmStrategy(np.int64(32), optimizer_kwargs=nested, initial_peers=f"{DEAD} \n", network=NetworkOptions()),
@@ -86,7 +86,7 @@ def test_all_spellings_give_the_same_settings():
             batch_size_per_step=4,
             optimizer_kwargs=OptimizerOptions(matchmaking_time=2),
             grad_compression="fp16",
-            state_averaging_compression=NoCompression(),
+            state_averaging_compression=compression.NoCompression(),
             initial_peers=[Multiaddr(DEAD)],
         ),
     ]
@@ -95,8 +95,8 @@ def test_all_spellings_give_the_same_settings():
 
 def test_the_call_from_the_bug_reports_trains_on_two_peers(peers):
     swarm = SWARM | {
-        "grad_compression": Float16Compression(),
-        "state_averaging_compression": Float16Compression(),
+        "grad_compression": compression.Float16Compression(),
+        "state_averaging_compression": compression.Float16Compression(),
         "verbose": True,
         "optimizer_kwargs": {"average_state_every": 5},
     }
@@ -143,7 +143,7 @@ def test_drift_is_removed_in_favour_of_the_majority(peers):
     assert_matches_replay(records, Net())
 
 
-def test_default_listens_on_loopback_and_host_maddrs_changes_that(tmp_path):
+def test_host_maddrs_or_its_variable_says_where_to_listen(tmp_path):
     train(swarm=SWARM, callbacks=[tell_address(tmp_path / "1")], max_steps=1)
     assert read_address(tmp_path / "1").startswith("/ip4/127.0.0.1/tcp/")
     assert "," not in read_address(tmp_path / "1")

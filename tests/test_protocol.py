@@ -20,20 +20,48 @@ def longest_pause(peer, since):
     return max(later - earlier for earlier, later in itertools.pairwise([since, *times]))
 
 
+def isolate(world, victim):
+    world.partition([pair for peer in world.live if peer is not victim for pair in [(victim, peer), (peer, victim)]])
+
+
 def inject_fault(world):
     choose, live = world.random, world.live
     victim = choose.choice([min(live, key=lambda peer: peer.name), choose.choice(live)])
     others = [peer for peer in live if peer is not victim]
-    fault = choose.choice(["kill", "goodbye", "freeze", "hang", "join", "split", "one way", "pair", "reset", "heal"])
+    fault = choose.choice(
+        [
+            "kill",
+            "goodbye",
+            "freeze",
+            "hang",
+            "join",
+            "split",
+            "one way",
+            "pair",
+            "reset",
+            "heal",
+            "sleep",
+            "slow link",
+            "bad updates",
+        ]
+    )
     if fault == "join" or not others:
-        world.add(choose.choice([3, 8, 32]), choose.uniform(0.02, 0.3), clock_error=choose.choice([0, -300, 300]))
+        clock_error, client = choose.choice([0, -300, 300]), choose.random() < 0.2
+        world.add(choose.choice([3, 8, 32]), choose.uniform(0.05, 0.3), clock_error, client)
     elif fault == "kill":
         world.kill(victim)
-    elif fault == "goodbye" and len([peer for peer in live if not hasattr(peer, "left")]) > 1:
-        victim.left = victim.hung_until = float("inf")
+    elif fault == "goodbye" and len([peer for peer in live if not peer.leaving]) > 1:
+        victim.leaving, victim.hung_until = True, float("inf")
         victim.run(victim.node.leave)
     elif fault == "freeze":
         victim.paused_until = max(victim.paused_until, world.now + choose.uniform(0.1, 6))
+    elif fault == "sleep":
+        victim.paused_until = max(victim.paused_until, world.now + choose.uniform(1, 8))
+        isolate(world, victim)
+    elif fault == "slow link":
+        victim.link_seconds = choose.uniform(0.1, 2)
+    elif fault == "bad updates":
+        victim.norm = choose.choice([1e3, float("nan")])
     elif fault == "hang":
         victim.hung_until = max(victim.hung_until, world.now + choose.uniform(0.1, 6))
     elif fault == "split":
@@ -52,25 +80,34 @@ def inject_fault(world):
 
 
 def run_schedule(seed, count):
-    world = World(seed, target=16 * count, latency=[0.001, 0.01, 0.05][seed % 3])
+    overlap = {"overlap_from": 0, "span": [1, 4][seed % 8 // 4]} if seed % 4 == 3 else {}
+    world = World(seed, target=16 * count, latency=[0.001, 0.01, 0.05][seed % 3], tick=0.2, **overlap)
     for _ in range(count):
-        world.add(world.random.choice([3, 8, 32]), world.random.uniform(0.05, 0.3))
-        world.run(world.random.choice([0, 0.01, 0.5]))
+        world.add(world.random.choice([3, 8, 32]), world.random.uniform(0.1, 0.4))
+        world.run(world.random.choice([0, 0.01, 2 / count]))
     for _ in range(6):
         world.run(world.random.choice([0.001, 0.05, 1, 3]) * world.random.random())
         if world.live:
             inject_fault(world)
+    world.run(world.random.choice([0, 1, 5]))
     world.heal()
-    world.run(24)
-    assert not any(hasattr(peer, "left") for peer in world.live), "a goodbye never ended"
-    world.assert_one_swarm()
+    for peer in world.live:
+        peer.link_seconds, peer.norm = 0.0, 1.0
+    furthest = max((peer.total_samples for peer in world.live if not peer.leaving), default=0)
+    if any(not peer.leaving for peer in world.live):
+        world.assert_one_swarm(patience=40)
+    assert all(peer.total_samples >= furthest for peer in world.live if not peer.leaving)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+def size_of_schedule(seed):
+    return {0: 64, 1: 32, 2: 16, 3: 16}.get((seed // 100 + seed % 100) % 100 - 50, 2 + seed % 7)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 1000, 100))
 def test_random_faults_end_in_one_swarm(first_seed):
-    for seed in range(first_seed, first_seed + 50):
+    for seed in range(first_seed, first_seed + 100):
         try:
-            run_schedule(seed, count=2 + seed % 5)
+            run_schedule(seed, size_of_schedule(seed))
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
 
@@ -142,8 +179,10 @@ def test_hung_member_is_passed_over_and_catches_up_without_a_download():
 
 def test_side_with_more_samples_wins_a_partition():
     world, (senior, *others) = swarm_of(3)
-    world.partition([pair for peer in others for pair in [(senior, peer), (peer, senior)]])
-    world.run(15)
+    isolate(world, senior)
+    cut_off_at = senior.step
+    world.run(25)
+    assert senior.step > cut_off_at + 5
     downloads, leading = [peer.downloads for peer in others], others[0].step
     assert senior.step < leading
     world.heal()
@@ -172,3 +211,86 @@ def test_no_step_without_min_peers():
     world.add()
     world.run(3)
     world.assert_one_swarm()
+
+
+@pytest.mark.parametrize("victim", [0, 2], ids=["coordinator", "follower"])
+@pytest.mark.parametrize("overlap", [{}, {"overlap_from": 0, "span": 4}], ids=["exact", "overlapped"])
+def test_member_that_was_briefly_cut_off_replays(victim, overlap):
+    world, peers = swarm_of(3, matchmaking_time=2.5, **overlap)
+    away, downloads = peers[victim], [peer.downloads for peer in peers]
+    isolate(world, away)
+    world.run(8)
+    assert peers[1].step > away.step + 8
+    world.heal()
+    world.assert_one_swarm(patience=4)
+    assert ([peer.downloads for peer in peers], away.replays) == (downloads, 1)
+
+
+def test_minority_of_a_large_swarm_regroups_without_a_timeout_for_each_senior():
+    world, peers = swarm_of(12)
+    world.partition([pair for a in peers[:9] for b in peers[9:] for pair in [(a, b), (b, a)]])
+    world.run(3 * world.rules.heartbeat_timeout)
+    assert peers[-1].node.members == [peer.name for peer in peers[9:]]
+
+
+@pytest.mark.parametrize("slow", [1, 2])
+@pytest.mark.parametrize("overlap", [{}, {"overlap_from": 0, "span": 4}], ids=["exact", "overlapped"])
+def test_members_with_very_slow_links_cost_little_and_follow_the_run(slow, overlap):
+    steps = []
+    for extra in (0, slow):
+        world, peers = swarm_of(3 + extra, **overlap)
+        for peer in peers[3:]:
+            peer.link_seconds = 2.0
+        before = peers[0].step
+        world.run(200)
+        steps.append(peers[0].step - before)
+    assert steps[1] >= 0.9 * steps[0]
+    assert peers[-1].step > peers[0].step - 20
+
+
+def test_nobody_sits_out_if_all_links_are_slow():
+    world, peers = swarm_of(4)
+    for peer in peers:
+        peer.link_seconds = 1.0
+    for _ in range(100):
+        world.run(1)
+        assert not peers[0].node.resting
+
+
+def test_member_that_keeps_hanging_costs_little():
+    steps = []
+    for hangs in (False, True):
+        world, peers = swarm_of(3 + hangs)
+        before = peers[0].step
+        for _ in range(100):
+            peers[-1].hung_until = world.now + 1.5 * hangs
+            world.run(2)
+        steps.append(peers[0].step - before)
+    assert steps[1] >= 0.9 * steps[0]
+
+
+@pytest.mark.parametrize("victim", [0, 2], ids=["coordinator", "follower"])
+@pytest.mark.parametrize("norm", [1e3, float("nan"), float("inf")])
+def test_bad_updates_are_never_merged(victim, norm):
+    world, peers = swarm_of(4)
+    peers[victim].norm = norm
+    world.run(1)
+    merged, step = peers[victim].merged, peers[1].step
+    world.run(60)
+    assert peers[victim].merged == merged
+    assert peers[1].step > step + 200
+    world.assert_one_swarm()
+
+
+@pytest.mark.parametrize("span", [1, 25])
+def test_overlapping_members_of_uneven_speed_stay_abreast_and_near_the_target(span):
+    world = World(0, target=128, latency=0.025, noise=0.1, overlap_from=0, span=span)
+    batch_seconds = 0.025 if span > 1 else 0.1
+    peers = [world.add(16, batch_seconds * slowness) for slowness in (1, 1, 2, 4)]
+    world.run(10)
+    steps, samples, dropped = peers[0].step, peers[0].total_samples, [peer.dropped for peer in peers]
+    world.run(100)
+    samples = peers[0].total_samples - samples
+    assert samples / (peers[0].step - steps) == pytest.approx(128, rel=0.04)
+    assert samples > (0.95 if span > 1 else 0.7) * 100 * 16 * 2.75 / batch_seconds
+    assert [peer.dropped for peer in peers] == dropped

@@ -1,4 +1,4 @@
-"""Running several peers of one script on loopback."""
+"""Running several peers of one script on this machine."""
 
 import contextlib
 import io
@@ -12,7 +12,9 @@ from typing import IO
 
 import torch
 
-from lightning_swarm.strategy.options import INITIAL_PEERS_VARIABLES, STARTING_PEERS_VARIABLE
+from lightning_swarm.strategy.options import STARTING_PEERS_VARIABLE
+from lightning_swarm.transport.access import INITIAL_PEERS_VARIABLES
+from lightning_swarm.transport.invite import given_invite
 from lightning_swarm.transport.seed import seed_node
 
 PEER_INDEX_VARIABLE = "SWARM_PEER_INDEX"
@@ -23,7 +25,8 @@ _MAX_LINE = 1 << 16
 def launch(python_arguments: Sequence[str], peers: int, *, late_peers: int = 0) -> int:
     """Return the first exit status that is not 0. The first peer has the terminal, and the others' lines are marked."""
     processes: list[subprocess.Popen[bytes]] = []
-    with seed_node() as addresses, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        addresses = [] if given_invite() else stack.enter_context(seed_node())
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         stack.callback(signal.signal, signal.SIGTERM, previous)
         try:
@@ -49,13 +52,14 @@ def launch(python_arguments: Sequence[str], peers: int, *, late_peers: int = 0) 
     return next((status if status > 0 else 128 - status for status in statuses if status), 0)
 
 
-def _environment(index: int, peers: int, starting: int, addresses: list[str]) -> dict[str, str]:
+def _environment(index: int, peers: int, starting: int, addresses: Sequence[str]) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // peers))}
     own = {
-        INITIAL_PEERS_VARIABLES[0]: ",".join(addresses),
         STARTING_PEERS_VARIABLE: str(starting),
         PEER_INDEX_VARIABLE: str(index),
     }
+    if addresses:
+        own[INITIAL_PEERS_VARIABLES[0]] = ",".join(addresses)
     if gpus := torch.cuda.device_count():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
         own["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index % gpus :: peers])

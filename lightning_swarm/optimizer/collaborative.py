@@ -13,12 +13,13 @@ from lightning_swarm.errors import SwarmError, SwarmMismatchError, log
 from lightning_swarm.optimizer.accumulator import Accumulator, InPlaceAccumulator, all_finite
 from lightning_swarm.optimizer.layout import Layout
 from lightning_swarm.optimizer.means import Means, read_means
+from lightning_swarm.optimizer.packing import Packer
 from lightning_swarm.optimizer.rates import Rates, impose_rates, read_rates
 from lightning_swarm.optimizer.rounds import Decision, Rounds
 from lightning_swarm.optimizer.scaling import LossScaling
-from lightning_swarm.optimizer.tally import LATE, NOT_FINITE, OUTDATED, Tally
+from lightning_swarm.optimizer.tally import LATE, NOT_FINITE, OUTDATED, REFUSED, Tally
 from lightning_swarm.swarm.member import Offer
-from lightning_swarm.swarm.messages import WORK, Report, VectorType
+from lightning_swarm.swarm.messages import WORK, CodecName, Report, VectorType
 from lightning_swarm.swarm.reports import merge
 from lightning_swarm.swarm.spec import pack, unpack
 from lightning_swarm.swarm.swarm import Rejection, Turn
@@ -41,7 +42,7 @@ class CollaborativeOptimizer:
     layout: Layout
 
     def __init__(
-        self, rounds: Rounds, scaling: LossScaling, target_batch_size: int, codec: str, *, in_place: bool
+        self, rounds: Rounds, scaling: LossScaling, target_batch_size: int, codec: CodecName, *, in_place: bool
     ) -> None:
         self.tally = Tally()
         self.means = Means()
@@ -51,7 +52,7 @@ class CollaborativeOptimizer:
         self._rounds = rounds
         self._scaling = scaling
         self._target = target_batch_size
-        self._codec = codec
+        self._packer = Packer(rounds, codec)
         self._in_place = in_place
         self._accumulator = Accumulator([])
         self._collected: list[tuple[int, list[Tensor | None], float]] = []
@@ -63,6 +64,7 @@ class CollaborativeOptimizer:
         if not self._accumulator.serves(layout.trained):
             assert not self.tally.samples
             self.release()  # The old one goes first, so that there are never two.
+            self._packer.forget()
             dtypes = {parameter.dtype for parameter in layout.trained[0]}
             in_place = self._in_place and dtypes in ({torch.float32}, {torch.float64})
             self._accumulator = (InPlaceAccumulator if in_place else Accumulator)(layout.trained)
@@ -138,16 +140,19 @@ class CollaborativeOptimizer:
     def apply(self, update: Update, step: Callable[[Optimizer], None]) -> None:
         """Call `step` for each optimizer that any peer stepped, with the swarm's mean gradient in place."""
         report = update.decision.plan.report
-        self._rounds.read_result(self._accumulator.vector)
+        if update.decision.merged:
+            self._packer.commit(self._accumulator.vector)
+        self._packer.read_result(self._accumulator.vector)
         self._scaling.gradients_are_scaled = False
         for index, optimizer in enumerate(self.layout.optimizers):
             if weight := report.sums.get(str(index)):
                 with self._accumulator.as_gradients(index, report.flags, self._target / weight):
                     step(optimizer)
         self._scaling.gradients_are_scaled = True
-        self._close_step(None if update.decision.merged else LATE)
+        self._close_step(None if update.decision.merged else REFUSED if update.decision.refused else LATE)
 
     def discard(self) -> None:
+        self._packer.forget()
         self._close_step(OUTDATED)
 
     def _close_step(self, dropped_as: str | None) -> None:
@@ -175,7 +180,7 @@ class CollaborativeOptimizer:
             team.move_to_leader(vector)
         if team.size > 1:
             own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
-        return Offer(replace(own, samples=self.tally.samples), vector, self._codec)
+        return self._packer.offer(replace(own, samples=self.tally.samples), vector if self.tally.samples else None)
 
     def _read(self, decision: Decision) -> Update:
         report = decision.plan.report

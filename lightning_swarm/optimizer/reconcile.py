@@ -8,13 +8,16 @@ from torch.nn import Module
 
 from lightning_swarm.errors import log
 from lightning_swarm.optimizer.accumulator import all_finite
+from lightning_swarm.optimizer.packing import Packer
 from lightning_swarm.optimizer.rounds import RECONCILE, RECONCILE_COPIES, Decision, Rounds
 from lightning_swarm.optimizer.tree import as_bytes
 from lightning_swarm.swarm.member import Offer
-from lightning_swarm.swarm.messages import Key, Report
+from lightning_swarm.swarm.messages import CodecName, Key, Report
 from lightning_swarm.swarm.spec import pack
 
 _DIGEST_WORDS = 1 << 18
+# Smaller buffers travel whole. They cost little, and a variance that is rounded to zero would ruin a model.
+_MIN_COMPRESSED_VALUES = 1 << 14
 
 
 def digests(tensors: Sequence[Tensor]) -> list[int]:
@@ -34,7 +37,7 @@ def digests(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Reconciler:
-    def __init__(self, module: Module, rounds: Rounds, codec: str) -> None:
+    def __init__(self, module: Module, rounds: Rounds, codec: CodecName) -> None:
         self.repairs = 0
         """How often parameters were found to differ."""
         self._module = module
@@ -79,10 +82,12 @@ class Reconciler:
             return decision is None
         differing = [name for name, differs in zip(tensors, decision.plan.report.digests, strict=True) if differs]
         averaged = {name for name in differing if name in buffers and buffers[name].is_floating_point()}
-        if averaged:
-            self._average((step, phase + 1), [tensors[name] for name in differing if name in averaged], weight)
+        for large in (False, True):
+            group = [tensors[name] for name in differing if name in averaged]
+            if group := [tensor for tensor in group if (tensor.numel() >= _MIN_COMPRESSED_VALUES) == large]:
+                self._average((step, phase + 1 + large), group, weight, self._codec if large else "none")
         if copied := [tensors[name] for name in differing if name not in averaged]:
-            self._copy((step, phase + 2), copied)
+            self._copy((step, phase + 3), copied)
         if drifted := [name for name in differing if name in parameters]:
             self.repairs += 1
             if self.repairs == 1:
@@ -92,12 +97,12 @@ class Reconciler:
                 )
         return True
 
-    def _average(self, key: Key, tensors: list[Tensor], weight: int) -> None:
+    def _average(self, key: Key, tensors: list[Tensor], weight: int, codec: CodecName) -> None:
         double = any(tensor.dtype == torch.float64 for tensor in tensors)
         vector = torch.cat([tensor.flatten().to(torch.float64 if double else torch.float32) for tensor in tensors])
         vector *= weight
         report = Report(b"", vector.numel(), "float64" if double else "float32", sums={"weight": weight})
-        if decision := self._round(key, lambda: Offer(report, vector, self._codec)):
+        if decision := self._round(key, lambda: Packer(self._rounds, codec).offer(report, vector)):
             self._rounds.read_result(vector)
             vector /= decision.plan.report.sums["weight"]
             for tensor, values in zip(tensors, vector.split([tensor.numel() for tensor in tensors]), strict=True):

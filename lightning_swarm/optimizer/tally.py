@@ -6,13 +6,14 @@ from statistics import median_low
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.swarm.messages import Pace
 
-NOT_FINITE, LATE, OUTDATED = "not finite", "late", "outdated"
+NOT_FINITE, LATE, OUTDATED, REFUSED = "not finite", "late", "outdated", "refused"
 MAX_FRUITLESS_BATCHES = 1000
 MAX_SPOILT_STEPS = 20
 _EXPLANATIONS = {
     NOT_FINITE: "its gradient was not finite",
     LATE: "the step closed without it. If that happens often, raise matchmaking_time",
     OUTDATED: "it was computed on weights that the swarm has replaced",
+    REFUSED: "the swarm refused the update that it was part of",
 }
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from numbers import Integral, Real
@@ -37,6 +38,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise bad_value(name, "True or False", value)
     return value
+
+
+def path(name: str, value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str | os.PathLike) and str(value).strip()):
+        raise bad_value(name, "the path of a file", value)
+    return None if value is None else str(value).strip()
 
 
 def names(name: str, value: Any) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_swarm.strategy import checks
 from lightning_swarm.strategy.options import OptimizerOptions
-from lightning_swarm.transport.engine import NoCompression
+from lightning_swarm.transport.engine import compression
 
 _OWN_OPTIMIZER = "return the optimizer and its scheduler from configure_optimizers, as in plain Lightning"
 _NO_OVERLAP = 'each step waits for its exchange. Raise target_batch_size or set grad_compression="fp16" to wait less'
@@ -20,8 +20,7 @@ REFUSED = {
     "delay_optimizer_step": _NO_OVERLAP,
     "delay_state_averaging": "equal parameters cost no transfer. Raise average_state_every to compare them less often",
     "use_local_updates": "every step applies the exact mean gradient. Raise target_batch_size to communicate less",
-    "client_mode": "every peer has to accept connections. Set host_maddrs to an address that the others can reach",
-    "auxiliary": "every peer trains. For a meeting point without a model, run hivemind-dht",
+    "auxiliary": "every peer trains. For a meeting point without a model, run lightning-swarm seed",
     "grad_averager_factory": 'the exchange is built in. Set grad_compression="fp16" to send less',
     "load_state_compression": "a joiner needs the exact state, or it would drift. Leave it out",
     "average_opt_statistics": "peers apply the same updates, so their optimizer states are equal. Leave it out",
@@ -37,6 +36,7 @@ _STRATEGY_ARGUMENTS = {
     "batch_size_per_step": "batch_size",
     "grad_compression": "grad_compression",
     "state_averaging_compression": "state_averaging_compression",
+    "client_mode": "client_mode",
     "verbose": "verbose",
 }
 
@@ -72,4 +72,4 @@ def sort_out(
 
 def _asks_for_nothing(value: Any) -> bool:
     empty = isinstance(value, dict | list | tuple) and not value
-    return value is None or value is False or empty or type(value) is NoCompression
+    return value is None or value is False or empty or type(value) is compression.NoCompression

@@ -2,24 +2,30 @@
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from torch.nn import Module
 
-from lightning_swarm.errors import printable
 from lightning_swarm.optimizer import eight_bit
 from lightning_swarm.strategy import checks
 from lightning_swarm.strategy.changes import Change
-from lightning_swarm.swarm.codecs import CODECS
+from lightning_swarm.swarm.messages import CodecName
 from lightning_swarm.swarm.rules import Rules
-from lightning_swarm.transport import addresses
-from lightning_swarm.transport.engine import Float16Compression, NoCompression, ScaledFloat16Compression
+from lightning_swarm.transport.access import Access
+from lightning_swarm.transport.addresses import read_addresses
+from lightning_swarm.transport.engine import compression
 
-INITIAL_PEERS_VARIABLES = ("PL_INITIAL_PEERS", "INITIAL_PEERS")
 STARTING_PEERS_VARIABLE = "SWARM_STARTING_PEERS"
-_HIVEMIND_CODECS = {NoCompression: "none", Float16Compression: "fp16", ScaledFloat16Compression: "fp16"}
+_HIVEMIND_CODECS: dict[type, CodecName] = {
+    compression.NoCompression: "none",
+    compression.Float16Compression: "fp16",
+    compression.ScaledFloat16Compression: "fp16",
+    compression.Uniform8BitQuantization: "8bit",
+    compression.Quantile8BitQuantization: "8bit",
+    compression.BlockwiseQuantization: "8bit",
+}
 _NESTED_TIMEOUTS = [
     ("matchmaking_time", "averaging_timeout"),
     *itertools.combinations(["next_chunk_timeout", "allreduce_timeout", "averaging_timeout"], 2),
@@ -71,21 +77,37 @@ class OptimizerOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions:
-    """How long to wait for other machines, in seconds.
+    """Who may join, how this peer is reached, and how long it waits for other machines, in seconds.
 
     Args:
+        secret_file: A file that holds the swarm's secret, in place of the variable SWARM_INVITE or SWARM_SECRET.
+        open: Have no secret, so that anyone who can reach a peer can read the model and send updates.
+        identity_file: Keeps this peer's address and invite the same across restarts. It is made if it is missing.
+        announce_maddrs: Where others reach this peer, if not at its own addresses, as behind a forwarded port.
         connect_timeout: Raise an error if none of `initial_peers` has answered in this time.
         heartbeat_timeout: Go on without a member that has been silent for this long.
         rank_timeout: Raise an error if the processes of a peer with several devices have not met in this time.
         wait_timeout: Raise an error if any other wait, such as for `min_peers`, makes no progress for this long.
     """
 
+    secret_file: str | None = None
+    open: bool = False
+    identity_file: str | None = None
+    announce_maddrs: list[str] | str | None = None
     connect_timeout: float = Rules.connect_timeout
     heartbeat_timeout: float = Rules.heartbeat_timeout
     rank_timeout: float = 300.0
     wait_timeout: float = Rules.wait_timeout
 
     def __post_init__(self) -> None:
+        checks.flag("open", self.open)
+        checks.store(
+            self, **{name: checks.path(name, getattr(self, name)) for name in ("secret_file", "identity_file")}
+        )
+        announced = read_addresses("announce_maddrs", self.announce_maddrs, names_peer=False)
+        if any(address.endswith("/0") for address in announced):
+            raise checks.bad_value("announce_maddrs", "addresses with the port that others call, not 0", announced)
+        checks.store(self, announce_maddrs=announced or None)
         _check_times(self)
         if self.heartbeat_timeout < 0.5:
             raise checks.bad_value("heartbeat_timeout", "at least 0.5 seconds", self.heartbeat_timeout)
@@ -124,14 +146,13 @@ class Settings:
 
     target_batch_size: int
     run_id: str
-    initial_peers: list[str]
-    host_maddrs: list[str]
+    access: Access
     min_peers: int
     starting_peers: int
     samples_per_epoch: int | None
     batch_size: int | None
-    grad_codec: str
-    state_codec: str
+    grad_codec: CodecName
+    state_codec: CodecName
     optimizer: OptimizerOptions
     network: NetworkOptions
     memory: MemoryOptions
@@ -139,50 +160,37 @@ class Settings:
     verbose: bool
 
     @property
+    def facts(self) -> dict[str, str]:
+        """What all peers of a run must agree on."""
+        return {
+            "target_batch_size": str(self.target_batch_size),
+            "grad_compression": self.grad_codec,
+            "state_averaging_compression": self.state_codec,
+        }
+
+    @property
     def rules(self) -> Rules:
         given = vars(self) | vars(self.optimizer) | vars(self.network)
-        return Rules(**{each.name: given[each.name] for each in fields(Rules) if given[each.name] is not None})
+        return Rules(**{each.name: given[each.name] for each in fields(Rules) if given.get(each.name) is not None})
 
 
-def codec(name: str, value: Any) -> str:
-    if value is None:
-        return "none"
-    if isinstance(value, str) and value.strip() in CODECS:
-        return value.strip()
-    if type(value) in _HIVEMIND_CODECS:
-        return _HIVEMIND_CODECS[type(value)]
-    raise checks.bad_value(name, 'None, "fp16" or hivemind\'s Float16Compression()', value)
-
-
-def initial_peers(value: Any) -> list[str]:
-    sources = {"initial_peers": value} | {name: os.environ.get(name) for name in INITIAL_PEERS_VARIABLES}
-    for name, source in sources.items():
-        if found := _addresses(name, source, names_peer=True):
-            return found
-    return []
-
-
-def host_maddrs(value: Any) -> list[str]:
-    return _addresses("host_maddrs", value, names_peer=False) or [addresses.LOOPBACK]
+def codec(name: str, value: Any, choices: Sequence[CodecName] = ("fp16", "8bit", "4bit")) -> CodecName:
+    chosen = value
+    while isinstance(chosen, compression.SizeAdaptiveCompression | compression.RoleAdaptiveCompression):
+        by_size = isinstance(chosen, compression.SizeAdaptiveCompression)
+        role = compression.TensorRole.GRADIENT if name.startswith("grad") else compression.TensorRole.PARAMETER
+        chosen = chosen.greater_equal if by_size else chosen.role_compressions[role]
+    if chosen is None or type(chosen) in _HIVEMIND_CODECS:
+        return _HIVEMIND_CODECS.get(type(chosen), "none")
+    for choice in choices:
+        if isinstance(chosen, str) and chosen.strip().lower() == choice:
+            return choice
+    raise checks.bad_value(name, f"None, {', '.join(map(repr, choices))} or one of hivemind's compressions", value)
 
 
 def starting_peers() -> int:
     text = os.environ.get(STARTING_PEERS_VARIABLE, "1").strip()
     return checks.count(STARTING_PEERS_VARIABLE, int(text) if text.isdecimal() else text)
-
-
-def _addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
-    many = isinstance(value, list | tuple | set)
-    items: Iterable[Any] = value if many else [] if value is None else [value]
-    found = [address for item in items for address in str(item).replace(",", " ").split()]
-    for address in found:
-        if not addresses.is_valid(address, names_peer=names_peer):
-            example = "/ip4/127.0.0.1/tcp/31337" + "/p2p/Qm..." * names_peer
-            source = ", as another peer prints when it starts" * names_peer
-            raise ValueError(
-                f"{name} holds {printable(repr(address))}, which is not an address like {example}{source}."
-            )
-    return found
 
 
 def _check_times(options: Any) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -11,8 +12,9 @@ from lightning_swarm.optimizer.means import Means, read_means
 from lightning_swarm.optimizer.rounds import EPOCH, VALIDATION, Decision, Rounds
 from lightning_swarm.optimizer.weights import describe_tensors
 from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.greeting import greet
 from lightning_swarm.strategy.patches import Patches
-from lightning_swarm.strategy.snapshots import Snapshots, State
+from lightning_swarm.strategy.snapshots import Snapshots, State, max_state_bytes
 from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.strategy.steps import Outputs, Steps
 from lightning_swarm.swarm.member import Offer
@@ -20,9 +22,8 @@ from lightning_swarm.swarm.messages import Report
 from lightning_swarm.swarm.reports import add_sums
 from lightning_swarm.swarm.spec import Spec
 from lightning_swarm.swarm.swarm import Swarm
-from lightning_swarm.transport.addresses import is_loopback
-from lightning_swarm.transport.endpoint import Endpoint, Identity
-from lightning_swarm.transport.links import short_name
+from lightning_swarm.transport.endpoint import Endpoint
+from lightning_swarm.transport.identity import Identity
 
 # By run_id, the members with which this process last trained to the end. They may still be finishing when its next
 # model starts, as in cross-validation, and their state would then replace that model.
@@ -35,8 +36,9 @@ class Run:
         self.addresses: list[str] = []
         self._fit = fit
         self._trainer = fit.loops.trainer
-        self._endpoint = Endpoint(settings.host_maddrs, settings.initial_peers, identity)
-        self._swarm = Swarm(self._endpoint, settings.rules, self._check_interrupt)
+        self._endpoint = Endpoint(settings.access, identity)
+        rules = replace(settings.rules, max_bytes=max_state_bytes(self._trainer))
+        self._swarm = Swarm(self._endpoint, rules, self._check_interrupt)
         self._rounds = Rounds(self._swarm, fit.team)
         self._snapshots = Snapshots(self._trainer, fit.clock, fit.optimization, self._rounds)
         self._patches = Patches()
@@ -49,6 +51,10 @@ class Run:
         self._patches.set(self._trainer, "log_every_n_steps", self._log_every_n_steps)
 
     @property
+    def invite(self) -> str | None:
+        return self._endpoint.invite(self._fit.settings.run_id) if self._swarm.connected else None
+
+    @property
     def stats(self) -> SwarmStats:
         tally, connected = self._steps.optimizer.tally, self._swarm.connected
         return SwarmStats(
@@ -56,7 +62,11 @@ class Run:
             samples=tally.merged_samples,
             total_samples=self._fit.clock.samples,
             dropped_batches=dict(tally.dropped),
+            refused_updates={peer: dict(each) for peer, each in self._swarm.peer.news.refused.items()}
+            if connected
+            else {},
             downloads=self._downloads,
+            replays=self._swarm.replays,
             repairs=self._steps.reconciler.repairs,
             bytes_sent=self._swarm.peer.links.bytes_sent if connected else 0,
             seconds_waited=self._swarm.waiter.seconds_waited,
@@ -93,27 +103,17 @@ class Run:
             fit.optimization.refresh()
             self._swarm.capture = self._snapshots.capture
             if self._swarm.connected and (fit.finished or self._stopped_early):
+                self._swarm.finished = True
                 _finished_with[fit.settings.run_id] = self._swarm.members
         if dropped := self.stats.dropped_batches:
             log.info(f"Swarm: batches dropped: {', '.join(f'{count} {why}' for why, count in dropped.items())}.")
 
     def _connect(self) -> tuple[list[str], bool]:
         settings, clock = self._fit.settings, self._fit.clock
-        if not all(map(is_loopback, [*settings.host_maddrs, *settings.initial_peers])):
-            log.warning(
-                "Swarm: this peer is connected beyond loopback, and anyone who can reach it can read the model and "
-                "send updates. Use a network that you trust, such as a VPN."
-            )
-        facts = {"target_batch_size": str(settings.target_batch_size)} | describe_tensors(
-            self._trainer.lightning_module
-        )
+        facts = settings.facts | describe_tensors(self._trainer.lightning_module)
         avoid = () if clock.step else _finished_with.get(settings.run_id, ())
         self._swarm.connect(settings.run_id, Spec(facts), clock.step, clock.samples, avoid)
-        how = "joined a swarm" if len(self._swarm.members) > 1 else "started a swarm"
-        log.info(
-            f"Swarm: peer {short_name(self._swarm.name)} has {how}. Others join by running the same script with\n"
-            f"  INITIAL_PEERS={','.join(self._endpoint.addresses)}"
-        )
+        greet(self._endpoint, self._swarm, settings.run_id)
         return self._endpoint.addresses, self._swarm.outdated
 
     @property

@@ -37,6 +37,12 @@ def callback_models(trainer: Any) -> ModuleDict:
     )
 
 
+def max_state_bytes(trainer: Any) -> int:
+    models = trainer.lightning_module, callback_models(trainer)
+    values = sum(tensor.numel() for model in models for tensor in [*model.parameters(), *model.buffers()])
+    return _MAX_BYTES_PER_VALUE * values + _MAX_OTHER_BYTES
+
+
 class Snapshots:
     def __init__(self, trainer: Any, clock: Clock, optimization: Optimization, rounds: Rounds) -> None:
         self._trainer = trainer
@@ -70,10 +76,7 @@ class Snapshots:
         blobs: list[np.ndarray] = []
 
         def fetch() -> list[int] | None:
-            models = self._module, callback_models(self._trainer)
-            values = sum(tensor.numel() for model in models for tensor in [*model.parameters(), *model.buffers()])
-            have = list(weights.frozen_digests(self._module).values())
-            snapshot = self._rounds.swarm.download(_MAX_BYTES_PER_VALUE * values + _MAX_OTHER_BYTES, have)
+            snapshot = self._rounds.swarm.download(list(weights.frozen_digests(self._module).values()))
             blobs.extend(snapshot.blobs if snapshot else ())
             return None if snapshot is None else [blob.size for blob in blobs]
 

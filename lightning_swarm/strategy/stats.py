@@ -12,9 +12,13 @@ class SwarmStats:
     total_samples: int = 0
     """The samples in all steps of the run so far."""
     dropped_batches: dict[str, int] = field(default_factory=dict)
-    """By reason: "not finite", "late" or "outdated"."""
+    """By reason: "not finite", "late", "outdated" or "refused"."""
+    refused_updates: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Updates that the swarm left out, by the peer that sent them and the reason."""
     downloads: int = 0
     """How often this peer took over the swarm's state."""
+    replays: int = 0
+    """How often it caught up on missed rounds without that."""
     repairs: int = 0
     """How often parameters differed between peers, and were made equal."""
     bytes_sent: int = 0

@@ -24,6 +24,7 @@ from lightning_swarm.strategy.internals import LoggedValues
 from lightning_swarm.strategy.manual import DeferredCalls
 from lightning_swarm.strategy.patches import Patches
 from lightning_swarm.strategy.snapshots import callback_models
+from lightning_swarm.swarm.messages import tag
 from lightning_swarm.swarm.swarm import Capture, Turn
 
 Outputs = dict[str, Any]
@@ -192,7 +193,7 @@ class Steps:
         if fit.settings.verbose and rounds.team.rank == 0:
             log.info(
                 f"Swarm: step {fit.clock.step}, {plan.report.samples} samples from {len(plan.sources)} peers, "
-                f"{plan.shares.get(rounds.swarm.name, 0)} of them from this one."
+                f"{plan.shares.get(tag(rounds.swarm.name), 0)} of them from this one."
             )
 
     def _loss(self, update: Update) -> Tensor:

@@ -33,8 +33,10 @@ from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, Opti
 from lightning_swarm.strategy.run import Run
 from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.swarm.watchdog import Watchdog
-from lightning_swarm.transport.endpoint import Identity
+from lightning_swarm.transport.access import choose_access
 from lightning_swarm.transport.engine import CompressionBase
+from lightning_swarm.transport.identity import Identity
+from lightning_swarm.transport.invite import given_invite
 
 
 class SwarmStrategy(DDPStrategy):
@@ -42,18 +44,20 @@ class SwarmStrategy(DDPStrategy):
 
     Args:
         target_batch_size: The samples in one step, counted over the whole swarm.
-        run_id: Any text. Peers train together only if theirs is the same.
+        run_id: Any text. Peers train together only if theirs is the same. An invite brings its own.
         initial_peers: Addresses of any live peer, or of a hivemind DHT node. Unset, they are read from the variable
-            PL_INITIAL_PEERS or INITIAL_PEERS. With none, this peer starts a swarm.
-        host_maddrs: Addresses to listen on. Unset, a free port on loopback.
+            PL_INITIAL_PEERS or INITIAL_PEERS. Those in SWARM_INVITE are added. With none, this peer starts a swarm.
+        host_maddrs: Addresses to listen on. Unset, a free port on every IPv4 interface, or on loopback alone if all
+            initial peers are there.
+        client_mode: Whether other peers cannot call this one. Unset, it finds that out.
         min_peers: No step is taken with fewer peers.
         samples_per_epoch: Unset, the length of the first peer's training set.
         batch_size: The samples in one local batch. Unset, it is read from every batch.
         algorithm: Must be unset, which is exact gradient averaging.
-        grad_compression: "fp16", or hivemind's Float16Compression, halves the gradients' traffic.
-        state_averaging_compression: The same for buffers, such as BatchNorm statistics.
+        grad_compression: "fp16", "8bit", "4bit" or a hivemind compression. What is rounded away is sent later.
+        state_averaging_compression: The same choices, for large buffers that differ between peers.
         optimizer_kwargs: How rounds run.
-        network: How long to wait for other machines.
+        network: Who may join, and how long to wait for other machines.
         memory: Ways to fit a larger model.
         changes: Planned changes to what is trained.
         verbose: Log a line for every step.
@@ -68,6 +72,7 @@ class SwarmStrategy(DDPStrategy):
         run_id: str = "lightning_run",
         initial_peers: list[str] | str | None = None,
         host_maddrs: list[str] | str | None = None,
+        client_mode: bool | None = None,
         min_peers: int = 1,
         samples_per_epoch: int | None = None,
         batch_size: int | None = None,
@@ -89,11 +94,21 @@ class SwarmStrategy(DDPStrategy):
             raise checks.bad_value("algorithm", "None, for exact gradient averaging", algorithm)
         if not isinstance(given["run_id"], str):
             raise checks.bad_value("run_id", "text", given["run_id"])
+        network, invite = checks.options("network", network, NetworkOptions), given_invite()
+        if given["client_mode"] is not None:
+            checks.flag("client_mode", given["client_mode"])
         self.settings = Settings(
             target_batch_size=checks.count("target_batch_size", given["target_batch_size"]),
-            run_id=given["run_id"],
-            initial_peers=options.initial_peers(initial_peers),
-            host_maddrs=options.host_maddrs(host_maddrs),
+            run_id=invite.run_id if invite and invite.run_id is not None else given["run_id"],
+            access=choose_access(
+                host_maddrs,
+                initial_peers,
+                client_mode=given["client_mode"],
+                announce_maddrs=network.announce_maddrs or [],
+                open=network.open,
+                secret_file=network.secret_file,
+                identity_file=network.identity_file,
+            ),
             min_peers=checks.count("min_peers", min_peers),
             starting_peers=options.starting_peers(),
             samples_per_epoch=checks.optional_count("samples_per_epoch", samples_per_epoch),
@@ -101,7 +116,7 @@ class SwarmStrategy(DDPStrategy):
             grad_codec=options.codec("grad_compression", given["grad_compression"]),
             state_codec=options.codec("state_averaging_compression", given["state_averaging_compression"]),
             optimizer=optimizer,
-            network=checks.options("network", network, NetworkOptions),
+            network=network,
             memory=checks.options("memory", memory, MemoryOptions),
             changes=check_changes(changes),
             verbose=checks.flag("verbose", given["verbose"]),
@@ -123,6 +138,11 @@ class SwarmStrategy(DDPStrategy):
     def addresses(self) -> list[str]:
         """What other peers can pass as `initial_peers`. Known from `on_train_start` until `fit` ends."""
         return self._run.addresses if self._run else []
+
+    @property
+    def invite(self) -> str | None:
+        """What other peers can set as SWARM_INVITE. It holds the secret. Known when `addresses` is, on rank 0."""
+        return self._run.invite if self._run else None
 
     @property
     def stats(self) -> SwarmStats:

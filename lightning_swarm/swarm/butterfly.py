@@ -1,42 +1,72 @@
 """The exchange: each slice of the vector is summed by one member, which sends everyone the same bytes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 
-from lightning_swarm.swarm.codecs import CODECS
+from lightning_swarm.swarm.codecs import CODECS, Codec, result_bytes
 from lightning_swarm.swarm.member import StartExchange
 from lightning_swarm.swarm.messages import Chunk, encode
+from lightning_swarm.swarm.norms import norm_of
 from lightning_swarm.swarm.staging import to_host
 from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHUNK_BYTES = 1 << 19
+# Rounding to the nearest step can double a value. Norms are also measured with rounding errors of their own.
+_NORM_SLACK = 2.5
+_NEGLIGIBLE_NORM = 1e-12
+
+
+class FalseValuesError(Exception):
+    """A peer's values are not finite, or larger than the norm that it declared."""
 
 
 class Butterfly:
-    """One member's part in one attempt. It never writes to the member's own vector, which a retry needs."""
+    """One member's part in one attempt. It never writes to the member's own vector, which a retry needs.
+
+    Positions count rows: a block of a codec, or one value if there is none.
+    """
 
     def __init__(self, name: str, start: StartExchange, send: Callable[[str, Iterable[Frame]], None]) -> None:
-        plan = start.plan
-        self.attempt = plan.attempt
+        report = start.report
+        self.attempt = start.attempt
         self.aborted = False
+        self.members = len(start.receivers)
+        self.result = np.empty(result_bytes(report), np.uint8)
         self._name = name
         self._send = send
-        self._own = start.offer.vector
-        self._codec = start.offer.codec
-        self._sources = plan.sources
-        self._receivers = [peer for peer in plan.resend_to or start.members if peer != name]
-        self.result = np.empty(plan.report.size, plan.report.dtype)
-        reducers = plan.sources if plan.resend_to else list(plan.shares)
-        self._slices = _slice_up(self.result, reducers)
+        self._own = start.vector
+        self._sources = start.sources
+        self._receivers = [peer for peer in start.receivers if peer != name]
+        self._codec = codec = CODECS.get(report.codec)
+        self._sum_codec = codec.for_sums if codec else None
+        self._block = codec.block if codec else 1
+        self._dtype = np.dtype("float32" if codec else report.dtype)
+        self._rows = self.result.reshape(-(-report.size // self._block), -1)
+        step = max(1, CHUNK_BYTES // self._dtype.itemsize // self._block)
+        self._slices = _slice_up(len(self._rows), step, start.reducers)
+        own = self._slices.get(name, [])
+        self._first = own[0][0] if own else 0
+        own_rows = self._rows[self._first : own[-1][1] if own else 0]
+        self._sums = (
+            np.empty(len(own_rows) * self._block, self._dtype) if codec else own_rows.reshape(-1).view(self._dtype)
+        )
         self._missing = {start: (end, reducer) for reducer, chunks in self._slices.items() for start, end in chunks}
         """The chunks of the result that this member lacks, with their ends and reducers."""
-        self._missing_parts = {start: set(plan.sources) - {name} for start, _ in self._slices.get(name, [])}
+        self._missing_parts = {start: set(self._sources) - {name} for start, _ in own}
+        self._sum_norm = None if report.exclusive or not math.isfinite(report.norm) else _NORM_SLACK * report.norm
+        self._norms: dict[tuple[str, bool], float] = defaultdict(float)
 
     @property
     def complete(self) -> bool:
         return not self._missing
+
+    @property
+    def leftover(self) -> tuple[int, np.ndarray] | None:
+        return (self._first * self._block, self._sums) if self._codec and self._sums.size else None
 
     def needs(self, peer: str) -> bool:
         """Whether anything is still to come from a peer."""
@@ -45,19 +75,19 @@ class Butterfly:
         )
 
     def awaited(self) -> tuple[list[str], bool]:
-        """Whom this member waits for, and whether they are to blame: a reducer may itself be waiting."""
+        """Whom this member waits for, and whether for parts. Otherwise it is reducers, which may themselves wait."""
         senders = set().union(*self._missing_parts.values())
         return sorted(senders or {reducer for _, reducer in self._missing.values()}), bool(senders)
 
     def start(self) -> Iterator[None]:
         """Send this member's parts. Yields between pieces of work that need no one else."""
-        if self._name in self._sources:
-            for reducer, chunks in self._slices.items():
-                if reducer != self._name and chunks:
-                    self._send(reducer, self._parts(chunks))
-        if self._sources == [self._name]:
+        for reducer, chunks in self._slices.items():
+            if reducer != self._name and chunks:
+                # Even without parts, as a reducer can reach a client only over the client's own connection.
+                self._send(reducer, self._parts(chunks if self._name in self._sources else []))
+        if self._sources.keys() == {self._name}:
             for start, end in self._slices.get(self._name, []):
-                self.result[start:end] = self._own_values(start, end)
+                self._total(start, end)[:] = self._own_values(start, end)
                 self._publish(start, end)
                 yield
 
@@ -66,16 +96,17 @@ class Butterfly:
         end, reducer = self._missing.get(start, (start, None))
         if not (sender == reducer if chunk.reduced else sender in self._missing_parts.get(start, ())):
             raise BadFrameError("a piece of a vector that was not asked for")
-        total = self.result[start:end]
-        try:
-            values = CODECS[chunk.codec].decode(body, total.dtype).reshape(total.shape)
-        except (KeyError, ValueError):
-            raise BadFrameError("a malformed piece of a vector") from None
+        codec = self._sum_codec if chunk.reduced else self._codec
+        if len(body) != (end - start) * (codec.row_bytes if codec else self._dtype.itemsize):
+            raise BadFrameError("a piece of a vector of the wrong size")
+        rows = np.frombuffer(body, np.uint8).reshape(end - start, -1)
+        values = self._decode(rows, codec)
+        self._check(sender, chunk.reduced, values)
         if chunk.reduced:
-            total[:] = values
+            self._rows[start:end] = rows
             del self._missing[start]
             return
-        waiting = self._missing_parts[start]
+        waiting, total = self._missing_parts[start], self._total(start, end)
         if len(waiting) < len(self._sources) - (self._name in self._sources):
             total += values
         elif self._name in self._sources:
@@ -86,31 +117,47 @@ class Butterfly:
         if not waiting:
             self._publish(start, end)
 
-    def _own_values(self, start: int, end: int) -> np.ndarray:
+    def _check(self, sender: str, reduced: bool, values: np.ndarray) -> None:
+        if self._sum_norm is not None:
+            norm = math.hypot(self._norms[sender, reduced], norm_of(torch.from_numpy(values)))
+            self._norms[sender, reduced] = norm
+            declared = self._sum_norm if reduced else self._sources[sender]
+            if not norm <= _NORM_SLACK * declared + _NEGLIGIBLE_NORM:
+                raise FalseValuesError
+
+    def _decode(self, rows: np.ndarray, codec: Codec | None) -> np.ndarray:
+        return codec.decode(torch.from_numpy(rows)).numpy() if codec else rows.reshape(-1).view(self._dtype)
+
+    def _total(self, start: int, end: int) -> np.ndarray:
+        return self._sums[(start - self._first) * self._block : (end - self._first) * self._block]
+
+    def _own_rows(self, start: int, end: int) -> np.ndarray:
         return to_host(torch.as_tensor(self._own[start:end]), copy=False)
+
+    def _own_values(self, start: int, end: int) -> np.ndarray:
+        return self._decode(self._own_rows(start, end), self._codec)
 
     def _parts(self, chunks: list[tuple[int, int]]) -> Iterator[Frame]:
         for start, end in chunks:
             if self.aborted:
                 return
-            body = CODECS[self._codec].encode(self._own_values(start, end))
-            yield encode(Chunk(self.attempt, start, False, self._codec)), body
+            yield encode(Chunk(self.attempt, start, False)), self._own_rows(start, end).data.cast("B")
 
     def _publish(self, start: int, end: int) -> None:
-        codec, total = CODECS[self._codec], self.result[start:end]
-        body = codec.encode(total)
-        if not codec.lossless:
-            total[:] = codec.decode(body, total.dtype)  # The reducer uses what the others will read.
-        frame = encode(Chunk(self.attempt, start, True, self._codec)), body
+        rows = self._rows[start:end]
+        if self._sum_codec:
+            total = self._total(start, end)
+            rows[:] = self._sum_codec.encode(torch.from_numpy(total)).numpy()
+            total -= self._decode(rows, self._sum_codec)
+        frame = encode(Chunk(self.attempt, start, True)), rows.data.cast("B")
         for peer in self._receivers:
             self._send(peer, (frame for _ in (0,) if not self.aborted))
         del self._missing[start], self._missing_parts[start]
 
 
-def _slice_up(vector: np.ndarray, reducers: list[str]) -> dict[str, list[tuple[int, int]]]:
-    step = CHUNK_BYTES // vector.itemsize
+def _slice_up(rows: int, step: int, reducers: list[str]) -> dict[str, list[tuple[int, int]]]:
     slices = {}
     for position, reducer in enumerate(reducers):
-        first, last = (vector.size * edge // len(reducers) for edge in (position, position + 1))
+        first, last = (rows * edge // len(reducers) for edge in (position, position + 1))
         slices[reducer] = [(start, min(start + step, last)) for start in range(first, last, step)]
     return slices

@@ -1,62 +1,87 @@
-"""Finding a run's other peers through the DHT, which is never on the path of a step."""
+"""Finding a run's other peers, from the initial peers and in the DHT. Neither is ever on the path of a step."""
 
 import asyncio
 import contextlib
-import hashlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+
+import msgspec
 
 from lightning_swarm.errors import log, printable
-from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint
-from lightning_swarm.transport.links import is_name
+from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint, first_true
+from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.names import identity_of, is_client, is_name
+from lightning_swarm.transport.reception import MAX_GUESTS, Card, Guests
+from lightning_swarm.transport.stream import BadFrameError
 
 _MAX_LOOK_INTERVAL = 10.0
-_MAX_PEERS = 1024
+# An initial peer that knows the run has named its members, and the DHT could only add stragglers.
+_SECOND_OPINION_SECONDS = 0.5
 
 
 class Directory:
-    def __init__(self, endpoint: Endpoint, run_id: str, name: str) -> None:
+    def __init__(self, endpoint: Endpoint, run_id: str, card: Card | None) -> None:
+        """Without a card, this peer only looks."""
         self._endpoint = endpoint
-        self._run_id = run_id
-        self._key = f"run/{hashlib.sha256(ascii(run_id).encode()).hexdigest()}"
-        self._name = name
-        self._identity = name.partition("-")[2]
+        self._run_id = ascii(run_id)
+        self._card = card
 
     async def enter(self) -> list[str]:
-        """Publishing before looking means that of two peers that start together, at least one finds the other."""
-        await self._publish()
-        peers = await self._peers()
-        if not peers:
-            for identity in self._endpoint.initial_identities:
-                for run_id in await self._endpoint.look_up(f"peer/{identity}"):
-                    if run_id != ascii(self._run_id):
-                        log.warning(
-                            f"Swarm: an initial peer trains run_id={printable(run_id)}, and this peer has "
-                            f"run_id={printable(ascii(self._run_id))}, so they train apart. Use one run_id to join it."
-                        )
-        return peers
+        """Signing in before looking means that of two peers that start together, at least one finds the other."""
+        in_dht = asyncio.create_task(self._publish_and_look())
+        guests = await self._sign_in(self._card)
+        await asyncio.wait([in_dht], timeout=_SECOND_OPINION_SECONDS if guests else None)
+        peers = self._note([*(guests.cards if guests else ()), *(in_dht.result() if in_dht.done() else ())])
+        if guests and not peers and (others := [each for each in guests.run_ids if each != self._run_id]):
+            log.warning(
+                f"Swarm: an initial peer has run_id={printable(others[0])}, and this peer has "
+                f"run_id={printable(self._run_id)}, so they train apart. Use one run_id to join it."
+            )
+        # A client that is in a group with a reachable peer is met there. Calling it may take long to fail.
+        return [name for name in peers if not is_client(name)] or peers
 
-    async def watch(self) -> AsyncIterator[list[str]]:
+    async def watch(self, wanted: Callable[[], bool]) -> AsyncIterator[list[str]]:
         interval, published = 0.5, time.monotonic()
         while True:
             await asyncio.sleep(interval)
             interval = min(2 * interval, _MAX_LOOK_INTERVAL)
             if time.monotonic() - published > RECORD_SECONDS / 10:
                 published = time.monotonic()
-                await self._endpoint.greet_initial_peers()
-                await self._publish()
-            yield await self._peers()
+                await self._endpoint.greet()
+                await asyncio.gather(self._sign_in(self._card), self._publish(self._card))
+            if wanted():
+                guests, found = await asyncio.gather(self._sign_in(self._card), self._look())
+                yield self._note([*(guests.cards if guests else ()), *found])
 
     async def withdraw(self) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._endpoint.publish(self._key, self._identity, None), 0.5)
+            await asyncio.wait_for(asyncio.gather(self._publish(None), self._sign_in(None)), 0.5)
 
-    async def _publish(self) -> None:
-        await asyncio.gather(
-            self._endpoint.publish(self._key, self._identity, self._name),
-            self._endpoint.publish(f"peer/{self._identity}", "run_id", ascii(self._run_id)),
-        )
+    async def _sign_in(self, card: Card | None) -> Guests | None:
+        async def at(host: str) -> Guests | None:
+            with contextlib.suppress(*NETWORK_ERRORS, BadFrameError):
+                return await self._endpoint.reception.sign_in(host, self._run_id, card)
+            return None
 
-    async def _peers(self) -> list[str]:
-        names = await self._endpoint.look_up(self._key)
-        return sorted(name for name in names if is_name(name) and not name.endswith(self._identity))[-_MAX_PEERS:]
+        return await first_true(map(at, self._endpoint.hosts))
+
+    async def _publish(self, card: Card | None) -> None:
+        await self._endpoint.publish(self._run_id, msgspec.to_builtins(card))
+
+    async def _look(self) -> list[Card]:
+        cards = []
+        for value in (await self._endpoint.look_up(self._run_id))[-MAX_GUESTS:]:
+            with contextlib.suppress(msgspec.ValidationError):
+                cards.append(msgspec.convert(value, Card))
+        return cards
+
+    async def _publish_and_look(self) -> list[Card]:
+        if self._card:
+            await self._publish(self._card)
+        return await self._look()
+
+    def _note(self, cards: list[Card]) -> list[str]:
+        cards = [card for card in cards if is_name(card.name) and identity_of(card.name) != self._endpoint.identity]
+        for card in cards:
+            self._endpoint.gate.note(identity_of(card.name), card.addresses)
+        return sorted({card.name for card in cards})

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_swarm.swarm.codecs import result_bytes
 from lightning_swarm.swarm.history import Entry, History
 from lightning_swarm.swarm.messages import (
     WORK,
@@ -17,9 +18,12 @@ from lightning_swarm.swarm.messages import (
     Position,
     Quota,
     Report,
+    Share,
     Stalled,
     Status,
     View,
+    Waiting,
+    tag,
 )
 
 
@@ -29,14 +33,21 @@ class Offer:
 
     report: Report
     vector: Any = None
-    codec: str = "none"
+    """Encoded, if the report names a codec."""
+    solo: bool = False
+    """Made by a member that is alone, which has neither measured nor encoded its vector."""
 
 
 @dataclass(frozen=True)
 class StartExchange:
-    plan: Plan
-    members: list[str]
-    offer: Offer
+    """A plan, with names in the place of tags."""
+
+    attempt: str
+    report: Report
+    sources: dict[str, float]
+    reducers: list[str]
+    receivers: list[str]
+    vector: Any
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,7 @@ class Member:
         self.key: Key | None = None
         self.offer: Offer | None = None
         self.quota: Quota | None = None
+        self.share: Share | None = None
         self.pace: Pace | None = None
         self.min_peers = 1
         self.downloading = False
@@ -67,6 +79,10 @@ class Member:
         self._tell_leader = tell_leader
         self._act = act
         self._last_status: Status | None = None
+
+    @property
+    def resting(self) -> bool:
+        return self.view is not None and self._name in self.view.resting
 
     def wanted(self, key: Key) -> int:
         quota = self.quota
@@ -83,42 +99,51 @@ class Member:
             case View():
                 self.view = message
                 if message.head and self._name in message.outdated:
-                    self.history.restart(message.head, synced=False)
+                    self.history.fall_behind(message.head)
+                if self.offer and self.offer.solo and len(message.members) > 1:
+                    self.offer = None
+            case Share():
+                self.share = message
             case Quota() if self.view:
                 self.quota = message
                 if self.key and self.offer and self.wanted(self.key) > self.offer.report.samples:
                     self.offer = None
             case Plan() if self.view:
-                self._begin(message, self.view.members)
+                self._begin(message, self.view.active)
 
     def halt(self) -> None:
         if self.plan:
             self._act(AbortExchange())
         self.view = self.plan = self.quota = None
 
-    def exchanged(self, attempt: str, vector: Any) -> None:
+    def exchanged(self, attempt: str, vector: Any, leftover: Any = None) -> None:
         if self.plan and self.plan.attempt == attempt:
             plan, self.plan = self.plan, None
             if plan.head.id != self.history.head.id:
-                self.history.append(Entry(plan, vector))
+                self.history.append(Entry(plan, vector), leftover)
             if self.key and self.key <= plan.head.key:
                 self.offer = None
             self._tell_leader(Done(attempt))
 
-    def stalled(self, attempt: str, suspects: list[str]) -> None:
-        if self.plan and self.plan.attempt == attempt:
-            self._tell_leader(Stalled(attempt, suspects))
+    def tell(self, news: Stalled | Waiting) -> None:
+        if self.plan and self.plan.attempt == news.attempt:
+            self._tell_leader(news)
 
-    def report_changes(self) -> None:
+    def report_changes(self, *, holding: bool) -> None:
         if not self.history.synced and not self.plan:
-            self.key = self.offer = None
-        if self.view is None:
+            self.key = self.offer = self.share = None
+        if self.view is None or self.resting:
             return
-        serial = self.quota.serial if self.quota else 0
-        report = self.offer.report if self.offer else None
-        needs_room = self.downloading and self.history.fill >= 0.5
         status = Status(
-            self.view.id, serial, self.key, report, self.pace, self.history.synced, needs_room, self.min_peers
+            view=self.view.id,
+            quota_serial=self.quota.serial if self.quota else 0,
+            key=self.key,
+            report=self.offer.report if self.offer else None,
+            pace=self.pace,
+            synced=self.history.synced,
+            holding=holding or (self.downloading and self.history.fill >= 0.5),
+            downloading=self.downloading,
+            min_peers=self.min_peers,
         )
         if self._is_news(status):
             self._last_status = status
@@ -126,9 +151,7 @@ class Member:
 
     def _is_news(self, status: Status) -> bool:
         last = self._last_status
-        if last is None or (last.view, last.key) != (status.view, status.key):
-            return True
-        if (last.synced, last.needs_room, last.min_peers) != (status.synced, status.needs_room, status.min_peers):
+        if last is None or _outline(last) != _outline(status):
             return True
         # The coordinator knows that its own quota or plan voids a report.
         answers_quota = self.quota is not None and status.key == (self.quota.step, WORK)
@@ -137,14 +160,25 @@ class Member:
 
     def _begin(self, plan: Plan, members: list[str]) -> None:
         self.plan = plan
-        if plan.report.size and not plan.resend_to:
-            self.history.last = None  # Every member has that result by now, and the next one needs its memory.
-        if not plan.report.size or members == [self._name]:
+        if not plan.report.size or (self.offer and self.offer.solo):
             self.exchanged(plan.attempt, None)
-        elif plan.resend_to:
-            last = self.history.last if self._name in plan.sources else None
-            self._act(StartExchange(plan, members, Offer(plan.report, last.vector if last else None)))
-        elif self.offer or self._name not in plan.sources:
-            self._act(StartExchange(plan, members, self.offer or Offer(plan.report)))
-        else:  # This member gave its state up while the plan was on its way.
-            self.stalled(plan.attempt, [self._name])
+            return
+        names, is_source = {tag(name): name for name in members}, tag(self._name) in plan.sources
+        if plan.resend_to:
+            report, holding = Report(b"", result_bytes(plan.report), "uint8", exclusive=True), self.history.last
+            vector = holding.vector if holding and is_source else None
+        else:
+            report, vector = plan.report, self.offer.vector if self.offer else None
+            self.history.make_room()  # Every member has the last result by now, and this one needs memory.
+        named = {*plan.sources, *plan.reducers, *plan.resend_to}
+        if (is_source and vector is None) or not (named <= names.keys() and plan.sources and plan.reducers):
+            self.tell(Stalled(plan.attempt, [self._name]))  # It gave its state up while the plan was on its way.
+            return
+        sources = {names[each]: norm for each, norm in plan.sources.items()}
+        reducers, receivers = [names[each] for each in plan.reducers], [names[each] for each in plan.resend_to]
+        self._act(StartExchange(plan.attempt, report, sources, reducers, receivers or members, vector))
+
+
+def _outline(status: Status) -> tuple[object, ...]:
+    flags = status.synced, status.holding, status.downloading, status.pace is None
+    return status.view, status.key, status.min_peers, flags

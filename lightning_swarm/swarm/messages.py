@@ -1,21 +1,32 @@
 """Everything that peers say to each other. Decoding checks every field's type, and runs no code from the peer."""
 
+import hashlib
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import msgspec
 
-from lightning_swarm.transport.stream import BadFrameError
+from lightning_swarm.transport.stream import parse
 
 PROTOCOL_VERSION = 1
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 VectorType = Literal["float32", "float64", "uint8"]
+CodecName = Literal["none", "fp16", "8bit", "4bit", "sparse"]
+Refusal = Literal["not finite", "outsized", "absurd sample count", "another shape", "not as declared"]
+RestCause = Literal["slow link", "late", "cut off", "bad updates"]
 
 Key = tuple[int, int]
 """Where a round stands in a run: the number of steps taken before it, and a phase. Rounds happen in key order."""
 
 WORK = 100
 """The last phase, whose round gathers samples and completes the next step."""
+
+
+@lru_cache(4096)
+def tag(name: str) -> bytes:
+    """Stands for a member in a plan, of which the coordinator sends one to each member in each round."""
+    return hashlib.blake2b(name.encode(), digest_size=6).digest()
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -31,6 +42,8 @@ class Head(Record, frozen=True):
     key: Key
     samples: Count
     """Samples in all steps so far. Of two histories, the one with more wins."""
+    usual_norm: tuple[int, float] = (0, 0.0)
+    """The checksum of the last step's terms, and the largest norm for a sample that was usual under them."""
 
     @property
     def steps(self) -> int:
@@ -40,7 +53,7 @@ class Head(Record, frozen=True):
 class Pace(Record, frozen=True):
     """The size and duration of a member's typical batch."""
 
-    samples: Annotated[int, msgspec.Meta(ge=1)]
+    samples: Annotated[int, msgspec.Meta(ge=1, le=2**53)]
     seconds: Annotated[float, msgspec.Meta(ge=1e-9, le=1e9)]
 
 
@@ -61,6 +74,9 @@ class Report(Record, frozen=True):
     """Merged into 1 where members differ and 0 where they agree."""
     note: bytes = b""
     """Merged by majority, then by seniority."""
+    codec: CodecName = "none"
+    norm: float = 0.0
+    """The length of the vector. The coordinator judges by it, and reducers hold the member to it."""
 
 
 class Message(Record, frozen=True, tag=True):
@@ -98,11 +114,13 @@ class Plan(Message, frozen=True):
     attempt: str
     head: Head
     report: Report
-    shares: dict[str, Count]
-    """The samples of each member whose report was merged. These members reduce a slice each."""
-    sources: list[str]
-    """The members whose vectors are summed."""
-    resend_to: list[str] = []
+    shares: dict[bytes, Count]
+    """The samples of each member whose report was merged."""
+    sources: dict[bytes, float]
+    """The members whose vectors are summed, with their norms."""
+    reducers: list[bytes]
+    refused: dict[bytes, Refusal] = {}
+    resend_to: list[bytes] = []
     """If set, the one source holds the result already, and hands it to these members."""
 
 
@@ -113,6 +131,17 @@ class Done(Message, frozen=True):
 class Stalled(Message, frozen=True):
     attempt: str
     suspects: list[str]
+    lied: bool = False
+    """Whether the suspect sent values that are not finite, or larger than it declared."""
+
+
+class Waiting(Message, frozen=True):
+    """Tells the coordinator whom a long exchange is waiting for."""
+
+    attempt: str
+    peers: list[str]
+    """Empty if they are many."""
+    for_parts: bool
 
 
 class Halt(Message, frozen=True):
@@ -135,7 +164,13 @@ class View(Message, frozen=True):
     head: Head | None
     """The history that the group goes on from. None if no member has the state to go with one."""
     outdated: list[str]
-    """Members with another history, who must download the state."""
+    """Members with another history, who must replay what they missed or download the state."""
+    resting: dict[str, RestCause] = {}
+    """Members that take no part in rounds for now, and follow the run at their own pace."""
+
+    @property
+    def active(self) -> list[str]:
+        return [name for name in self.members if name not in self.resting]
 
 
 class Status(Message, frozen=True):
@@ -147,7 +182,9 @@ class Status(Message, frozen=True):
     report: Report | None
     pace: Pace | None
     synced: bool
-    needs_room: bool
+    holding: bool
+    """Whether it asks that no round be closed."""
+    downloading: bool
     min_peers: Count
 
 
@@ -161,13 +198,21 @@ class Quota(Message, frozen=True):
     """The swarm's terms, if the member's report was left out because it has others."""
 
 
+class Share(Message, frozen=True):
+    """Takes the place of quotas where members go on while a round is under way."""
+
+    samples: Annotated[float, msgspec.Meta(ge=0, le=2**62)]
+    """In each step."""
+    skip_to: int
+    """The others are waiting, so steps before this one get no more batches."""
+
+
 class Chunk(Message, frozen=True):
     """Heads a piece of a vector on its way to its reducer, or of the result on its way back."""
 
     attempt: str
     start: Count
     reduced: bool
-    codec: str
 
 
 class StateRequest(Message, frozen=True):
@@ -175,6 +220,14 @@ class StateRequest(Message, frozen=True):
     min_index: Count
     have: list[bytes]
     """Digests of the frozen tensors that the peer holds, and need not be sent."""
+
+
+class ReplayRequest(Message, frozen=True):
+    """Asks for the rounds between two heads, or all since one."""
+
+    id: int
+    since: str
+    until: str | None
 
 
 class StateCancel(Message, frozen=True):
@@ -193,15 +246,12 @@ class StateChunk(Message, frozen=True):
 
 
 _Any = (
-    Hello | Join | Leave | Beat | Plan | Done | Stalled | Halt | Position | View | Status | Quota
-    | Chunk | StateRequest | StateCancel | StateOffer | StateChunk
+    Hello | Join | Leave | Beat | Plan | Done | Stalled | Waiting | Halt | Position | View | Status | Quota | Share
+    | Chunk | StateRequest | ReplayRequest | StateCancel | StateOffer | StateChunk
 )  # fmt: skip
 _decoder = msgspec.msgpack.Decoder(_Any)
 encode = msgspec.msgpack.encode
 
 
 def decode(header: bytes | memoryview) -> Message:
-    try:
-        return _decoder.decode(header)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadFrameError(f"a malformed message ({error})") from None
+    return parse(_decoder, header)

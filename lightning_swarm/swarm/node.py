@@ -11,11 +11,26 @@ from dataclasses import dataclass
 
 from lightning_swarm.swarm.coordinator import Coordinator
 from lightning_swarm.swarm.member import AbortExchange, Member, StartExchange
-from lightning_swarm.swarm.messages import Beat, Halt, Head, Hello, Join, Leave, Message, Plan, Quota, View
+from lightning_swarm.swarm.messages import (
+    Beat,
+    Halt,
+    Head,
+    Hello,
+    Join,
+    Leave,
+    Message,
+    Plan,
+    Quota,
+    RestCause,
+    Share,
+    View,
+)
 from lightning_swarm.swarm.rules import Rules
 
 STARTING_PEERS_SECONDS = 60.0
 _REMEMBERED_ABSENTEES = 256
+# For this long after a loss, the group calls those it has lost at every beat, and keeps results for their replay.
+_MISSING_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,17 @@ class Departed:
 
 
 @dataclass(frozen=True)
+class Silent:
+    name: str
+
+
+@dataclass(frozen=True)
+class Rested:
+    name: str
+    cause: RestCause
+
+
+@dataclass(frozen=True)
 class Mismatch:
     """Another peer of this run has another spec."""
 
@@ -45,7 +71,7 @@ class Mismatch:
     """Whether this peer is the one that has to go."""
 
 
-Effect = Send | StartExchange | AbortExchange | Arrived | Departed | Mismatch
+Effect = Send | StartExchange | AbortExchange | Arrived | Departed | Silent | Rested | Mismatch
 
 
 class Node:
@@ -55,8 +81,9 @@ class Node:
         self.leader = name
         self.members = [name]
         """As of the last view."""
-        self.absent: deque[str] = deque(maxlen=_REMEMBERED_ABSENTEES)
-        """Former members that left without a goodbye, and may be on the other side of a partition."""
+        self.resting: dict[str, RestCause] = {}
+        self.absent: dict[str, float] = {}
+        """When members left without a goodbye. They may be on the other side of a partition."""
         self.settled = False
         self.released = False
         """Whether this node has said goodbye, and nobody needs it any longer."""
@@ -68,9 +95,29 @@ class Node:
         self._goodbyes: set[str] = set()
         self._coordinator: Coordinator | None = None
         self._leaving = False
+        self._starting_peers = rules.starting_peers
+        self._unanswered: set[str] | None = None
+        self._reunion = (0, now)
+        """How many members this node waits to have again, and until when."""
         self._born = self._now = self._last_tick = self._leader_heard = self._next_beat = now
         self.member = Member(name, self._root(steps, samples), self._tell_leader, self.outbox.append)
         self._follow(name)
+
+    @property
+    def coordinates(self) -> bool:
+        return self._coordinator is not None
+
+    @property
+    def has_company(self) -> bool:
+        """Whether another peer may want this one's results."""
+        return len(self.members) > 1 or bool(self._missing())
+
+    @property
+    def awaits_reunion(self) -> bool:
+        return self._now < self._reunion[1]
+
+    def await_reunion(self, members: int, now: float) -> None:
+        self._reunion = members, now + self._rules.reunion
 
     def start(self, peers: Iterable[str], now: float) -> None:
         """Greet the peers that were found. No round is planned until each has answered or failed."""
@@ -81,7 +128,7 @@ class Node:
     def probe(self, peers: Iterable[str]) -> None:
         """Look for other groups of this run, without holding this one up."""
         if self._coordinator and not self._leaving:
-            for name in sorted({*peers, *self.absent} - self._coordinator.heard.keys()):
+            for name in sorted({*peers} - self._coordinator.heard.keys()):
                 self._hello(name, wants_reply=True)
 
     def start_over(self, steps: int, samples: int) -> None:
@@ -97,6 +144,8 @@ class Node:
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         self._now = now
+        if self._unanswered:
+            self._unanswered.discard(sender)
         self._dispatch(sender, message)
         self.update(now)
 
@@ -122,13 +171,14 @@ class Node:
             for name in [self.leader, *(self._coordinator.heard if self._coordinator else ())]:
                 self.heard_from(name, now)
         if self._coordinator:
-            for name in self._coordinator.tick(now):
-                self._hello(name, wants_reply=False)
+            self.outbox.extend(map(Silent, self._coordinator.tick(now)))
         elif now - self._leader_heard > self._rules.heartbeat_timeout:
-            self._forget(self.leader)
-        elif now >= self._next_beat:
+            self._give_up_on_leader()
+        if now >= self._next_beat:
             self._next_beat = now + self._rules.beat_interval
-            self._tell_leader(Beat())
+            self.probe(self._missing())
+            if not self._coordinator:
+                self._tell_leader(Beat())
         self.update(now)
 
     def update(self, now: float) -> None:
@@ -136,8 +186,8 @@ class Node:
         self._now = now
         while not self.released:
             starting = self.member.history.head.index == 0 and now - self._born < STARTING_PEERS_SECONDS
-            self.member.min_peers = max(self._rules.min_peers, self._rules.starting_peers * starting)
-            self.member.report_changes()
+            self.member.min_peers = max(self._rules.min_peers, self._starting_peers * starting)
+            self.member.report_changes(holding=self.awaits_reunion)
             if self._coordinator and not self._to_self:
                 self._coordinator.proceed(now)
             if not self._to_self:
@@ -147,7 +197,7 @@ class Node:
 
     def _dispatch(self, sender: str, message: Message) -> None:
         coordinator = self._coordinator
-        if self.released or (coordinator and coordinator.is_banned(sender, self._now)):
+        if self.released:
             return
         if isinstance(message, Leave) and sender in self.members:
             self._goodbyes.add(sender)
@@ -156,7 +206,7 @@ class Node:
             self._greeted(sender, message)
         elif isinstance(message, Leave) and not message.finishing:
             self._forget(sender)
-        elif sender == self.leader and isinstance(message, Beat | Halt | View | Plan | Quota):
+        elif sender == self.leader and isinstance(message, Beat | Halt | View | Plan | Quota | Share):
             self._leader_heard = self._now
             self.member.receive(message)
             if isinstance(message, View):
@@ -187,6 +237,19 @@ class Node:
             self._hello(hello.leader, wants_reply=True)
         if hello.wants_reply and sender != self.leader:
             self._hello(sender, wants_reply=False)
+
+    def _missing(self) -> list[str]:
+        return [name for name, since in self.absent.items() if self._now < since + _MISSING_SECONDS]
+
+    def _give_up_on_leader(self) -> None:
+        """Calls all its possible successors at once. In a partition, each in turn would take a timeout to fail."""
+        silent = self.leader
+        self.outbox.append(Silent(silent))
+        self._candidates -= self._unanswered or set()
+        self._forget(silent)
+        self._unanswered = {name for name in self._candidates if self.leader < name < self.name}
+        for name in sorted(self._unanswered):
+            self._hello(name, wants_reply=True)
 
     def _forget(self, name: str) -> None:
         self._candidates.discard(name)
@@ -223,14 +286,24 @@ class Node:
         for name in view.members:
             if name not in self.members:
                 self.outbox.append(Arrived(name))
-            if name in self.absent:
-                self.absent.remove(name)
+            if name in view.resting and name not in self.resting:
+                self.outbox.append(Rested(name, view.resting[name]))
+            self.absent.pop(name, None)
         for name in self.members:
             if name not in view.members:
                 self.outbox.append(Departed(name, name in self._goodbyes))
                 if name not in self._goodbyes:
-                    self.absent.append(name)
+                    self.absent[name] = self._now
+        self.absent = dict(list(self.absent.items())[-_REMEMBERED_ABSENTEES:])
+        half = (len({*self.members} - self._goodbyes) + 1) // 2
+        if self.awaits_reunion and len(view.members) >= self._reunion[0]:
+            self._reunion = 0, self._now
+        elif len(view.members) < half and not self.awaits_reunion:
+            self.await_reunion(half, self._now)
+        if max(len(self.members), len(view.members)) >= self._starting_peers:
+            self._starting_peers = min(self._starting_peers, len(view.active))  # They came, and some have failed.
         self._goodbyes.clear()
+        self.resting, self._unanswered = view.resting, None
         self.members, self._candidates, self.settled = view.members, set(view.members), True
 
     def _root(self, steps: int, samples: int) -> Head:

@@ -2,19 +2,24 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from typing import Any
 
-from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.swarm import exchanges, transfer
+from lightning_swarm.errors import SwarmError
+from lightning_swarm.swarm import transfer
+from lightning_swarm.swarm.codecs import result_bytes
 from lightning_swarm.swarm.directory import Directory
 from lightning_swarm.swarm.exchanges import Exchanges
 from lightning_swarm.swarm.member import AbortExchange, Member, StartExchange
 from lightning_swarm.swarm.messages import (
     Chunk,
     Message,
+    Plan,
+    ReplayRequest,
     StateCancel,
     StateChunk,
     StateOffer,
@@ -22,16 +27,21 @@ from lightning_swarm.swarm.messages import (
     decode,
     encode,
 )
-from lightning_swarm.swarm.node import Arrived, Departed, Effect, Mismatch, Node, Send
+from lightning_swarm.swarm.news import News
+from lightning_swarm.swarm.node import Arrived, Departed, Effect, Mismatch, Node, Rested, Send, Silent
 from lightning_swarm.swarm.rules import Rules
 from lightning_swarm.swarm.spec import Spec
-from lightning_swarm.swarm.transfer import Download, Uploads
+from lightning_swarm.swarm.transfer import Download, Uploads, pack_entries
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.links import Links, new_name, short_name
+from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.links import Links
+from lightning_swarm.transport.names import identity_of, is_client, new_name, short_name
+from lightning_swarm.transport.reception import Card
 from lightning_swarm.transport.stream import BadFrameError
 
 _CONTROL = "control"
 _TICK_SECONDS = 0.05
+_MAX_RESTARTS_A_MINUTE = 5
 
 
 class Peer:
@@ -47,20 +57,22 @@ class Peer:
         samples: int,
         avoid: Collection[str],
     ) -> None:
-        self.name = new_name(endpoint.daemon)
+        self.name = new_name(endpoint.identity, client=endpoint.is_client)
+        card = Card(self.name, endpoint.useful_addresses)
+        self.news = News(self.name)
         self.lock = threading.Condition()
         self.node = Node(self.name, spec.encode(), rules, steps, samples, time.monotonic())
         self.uploads = Uploads()
         self.download: Download | None = None
         self.failure: BaseException | None = None
-        self.links = Links(endpoint.daemon, self.name, self._receive, self._lost)
+        self.links = Links(endpoint.gate, card, self._receive, self._lost)
         self.exchanges = Exchanges(self.name, self.links, rules, self._tell_member)
         self._endpoint = endpoint
-        self._directory = Directory(endpoint, run_id, self.name)
+        self._directory = Directory(endpoint, run_id, card)
+        endpoint.reception.run_id, endpoint.reception.members = ascii(run_id), lambda: self.node.members
         self._spec = spec
         self._avoid = set(avoid)
         self._rules = rules
-        self._strangers: set[str] = set()
         self._flushing = False
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -115,19 +127,32 @@ class Peer:
             case AbortExchange():
                 self.exchanges.abort()
             case Arrived(peer):
-                log.info(f"Swarm: now with peer {short_name(peer)} ({len(self.node.members)} peers).")
+                self.news.tell(f"now with peer {short_name(peer)} ({len(self.node.members)} peers).")
             case Departed(peer, said_goodbye):
                 how = "said goodbye" if said_goodbye else "is out of reach"
-                log.info(f"Swarm: peer {short_name(peer)} {how} ({len(self.node.members)} left).")
+                self.news.tell(f"peer {short_name(peer)} {how} ({len(self.node.members)} left).")
+                self.news.departed.append(peer)
                 self.uploads.cancel(peer)
-                for channel in (exchanges.CHANNEL, transfer.CHANNEL):
-                    self.links.hang_up(peer, channel)
+                self.exchanges.forget(peer)
+                self.links.hang_up(peer, transfer.CHANNEL)
+                if not said_goodbye:
+                    self._disconnect(peer)
+            case Silent(peer):
+                self._disconnect(peer)
+            case Rested(peer, cause):
+                self.news.rested(peer, cause)
             case Mismatch(peer, spec, refused):
                 if refused:
                     self.failure = self.failure or self._spec.refusal(spec)
-                elif peer not in self._strangers:
-                    self._strangers.add(peer)
-                    log.warning(f"Swarm: peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}.")
+                else:
+                    text = f"peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}."
+                    self.news.tell(text, logging.WARNING, once_for=peer)
+
+    def _disconnect(self, peer: str) -> None:
+        # Not from a later life of the same identity, and not from a peer that is still talking.
+        others = {identity_of(name) for name in self.node.members if name != peer}
+        if identity_of(peer) not in others and not self.links.heard_within(peer, self._rules.grace):
+            self.links.disconnect(peer)
 
     async def _receive(self, sender: str, header: memoryview, body: memoryview) -> None:
         if sender in self._avoid:
@@ -138,12 +163,13 @@ class Peer:
                 self.node.heard_from(sender, time.monotonic())
             await self.exchanges.receive(sender, message, body)
             return
+        if isinstance(message, Plan) and result_bytes(message.report) > self._rules.max_bytes:
+            raise BadFrameError("a plan for a vector far larger than this model can have")
         with self._event() as now:
             match message:
-                case StateRequest() if sender in self.node.members and self.node.member.history.synced:
-                    self.uploads.request(sender, message)
-                case StateRequest():
-                    self.send(sender, StateOffer(message.id, None, []))
+                case StateRequest() | ReplayRequest():
+                    if sender not in self.node.members or not self._take_request(sender, message):
+                        self.send(sender, StateOffer(message.id, None, []))
                 case StateCancel():
                     self.uploads.cancel(sender)
                 case StateOffer() | StateChunk():
@@ -152,6 +178,19 @@ class Peer:
                         self.download.receive(sender, message, body, now)
                 case _:
                     self.node.receive(sender, message, now)
+
+    def _take_request(self, sender: str, request: StateRequest | ReplayRequest) -> bool:
+        history = self.node.member.history
+        if isinstance(request, StateRequest):
+            if history.synced:
+                self.uploads.request(sender, request)
+            return history.synced
+        entries = history.between(request.since, request.until)
+        if entries is not None and self.uploads.sending.get(sender) != request.id:
+            self.uploads.sending[sender] = request.id
+            frames = self.uploads.frames(sender, request.id, pack_entries(entries, history.head))
+            self.links.send(sender, transfer.CHANNEL, frames)
+        return entries is not None
 
     def _lost(self, peer: str) -> None:
         with self._event() as now:
@@ -179,19 +218,34 @@ class Peer:
         member = self.node.member
         member.downloading = bool(self.download and self.download.donor and not self.download.snapshot)
         if self.download:
-            donors = [peer for peer in reversed(self.node.members) if peer != self.name]
-            self.download.tick(donors, member.history.applied.index, self._rules.next_chunk_timeout, now)
+            self.download.tick(self.donors, self._rules.next_chunk_timeout, now)
+
+    @property
+    def donors(self) -> list[str]:
+        """The coordinator is asked late, as its link carries everyone's messages, and clients last."""
+        others = [peer for peer in reversed(self.node.members) if peer != self.name and peer not in self.node.resting]
+        return sorted(others, key=is_client)
 
     async def _look(self) -> None:
-        async for peers in self._directory.watch():
+        async for peers in self._directory.watch(lambda: self.node.coordinates):
             with self._event():
-                self.node.probe(set(peers) - self._avoid)
+                self.node.probe({*peers, *self.node.absent} - self._avoid)
 
     async def _watch(self) -> None:
-        await self._endpoint.daemon.exited()
+        deaths: deque[float] = deque(maxlen=_MAX_RESTARTS_A_MINUTE + 1)
+        while len(deaths) <= _MAX_RESTARTS_A_MINUTE or deaths[-1] - deaths[0] > 60:
+            if deaths:
+                self.news.tell("hivemind's network daemon (p2pd) has exited, and is started again.", logging.WARNING)
+                with contextlib.suppress(*NETWORK_ERRORS):  # If this one has died too, that is noticed next.
+                    await self._endpoint.restart()
+            await self._endpoint.gate.daemon.exited()
+            with self._event() as now:
+                deaths.append(now)
+                if self.node.has_company:
+                    self.node.await_reunion(2, now)
         raise SwarmError(
-            "hivemind's network daemon (p2pd) has exited, so this peer is cut off from the swarm. "
-            "If nobody killed it, check the system log for a lack of memory. Start this peer again to rejoin."
+            f"hivemind's network daemon (p2pd) has exited {len(deaths)} times within a minute. "
+            "If nobody kills it, check the system log for a lack of memory. Start this peer again to rejoin."
         )
 
     async def _guard(self, job: Coroutine[Any, Any, None]) -> None:

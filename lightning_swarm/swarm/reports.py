@@ -12,7 +12,8 @@ from lightning_swarm.swarm.messages import Report
 
 def form(report: Report) -> tuple[object, ...]:
     """Reports can be merged if their forms are equal."""
-    return report.terms, report.size, report.dtype, report.exclusive, len(report.flags), len(report.digests)
+    vector = report.size, report.dtype, report.exclusive, report.codec
+    return report.terms, vector, len(report.flags), len(report.digests)
 
 
 def prevailing(reports: Mapping[str, Report], previous_terms: bytes | None) -> Report:
@@ -31,6 +32,7 @@ def merge(reports: Mapping[str, Report]) -> tuple[Report, list[str]]:
     flags = reduce(or_, (int.from_bytes(report.flags, "big") for report in everyone))
     merged = replace(
         reports[chosen],
+        norm=sum(voter.norm for voter in voters.values()),
         samples=sum(report.samples for report in everyone),
         flags=flags.to_bytes(len(everyone[0].flags), "big"),
         sums=add_sums(report.sums for report in everyone),

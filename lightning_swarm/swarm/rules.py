@@ -20,6 +20,15 @@ class Rules:
     shutdown_timeout: float = 10.0
     connect_timeout: float = 30.0
     wait_timeout: float = 1800.0
+    overlap_from: int | None = None
+    """From this step on, members go on training while a round is under way."""
+    span: int = 1
+    """The steps that such a round covers."""
+    max_bytes: int = 1 << 30
+    """No vector or snapshot of this model is larger."""
+
+    def overlaps(self, step: int) -> bool:
+        return self.overlap_from is not None and step >= self.overlap_from
 
     @property
     def beat_interval(self) -> float:
@@ -29,3 +38,13 @@ class Rules:
     def grace(self) -> float:
         """How long a group waits for a peer that may be about to return or to follow its companions."""
         return self.heartbeat_timeout / 8
+
+    @property
+    def reunion(self) -> float:
+        """How long a minority waits for the rest. One step of its own would cost it a download."""
+        return self.heartbeat_timeout * 5
+
+    @property
+    def rest(self) -> float:
+        """The least time for which a member that costs more than it brings sits out."""
+        return self.heartbeat_timeout * 15

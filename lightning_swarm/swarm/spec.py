@@ -50,5 +50,5 @@ class Spec:
     def refusal(self, encoded: bytes) -> SwarmMismatchError:
         return SwarmMismatchError(
             f"This peer cannot join the swarm: {self.difference(encoded, 'in the swarm')}. "
-            "Use the same model and target_batch_size on every peer, or another run_id to train apart."
+            "Use the same model and settings on every peer, or another run_id to train apart."
         )

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import enum
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator
@@ -17,25 +18,32 @@ from lightning_swarm.errors import SwarmTimeoutError
 from lightning_swarm.swarm import transfer
 from lightning_swarm.swarm.history import Entry
 from lightning_swarm.swarm.member import Member, Offer
-from lightning_swarm.swarm.messages import WORK, Head, Key, Pace
+from lightning_swarm.swarm.messages import WORK, Head, Key, Message, Pace, ReplayRequest, Share, StateRequest
 from lightning_swarm.swarm.peer import Peer
 from lightning_swarm.swarm.rules import Rules
 from lightning_swarm.swarm.spec import Spec
-from lightning_swarm.swarm.transfer import Download, Snapshot
+from lightning_swarm.swarm.transfer import Download, Snapshot, unpack_entries
 from lightning_swarm.swarm.waiting import Reason, Waiter
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.links import short_name
+from lightning_swarm.transport.names import short_name
+from lightning_swarm.transport.stream import BadFrameError
 from lightning_swarm.transport.thread import NetworkThread
 
 T = TypeVar("T")
 Capture = Callable[[Collection[bytes]], list[np.ndarray]]
 """Copies the training state, less the tensors whose digests it is given."""
 
+_MAX_REPLAY_REQUESTS = 4
+# A resting member spends at most a quarter of its time on a donor's link.
+_FOLLOW_PAUSE_FACTOR = 3
+_MIN_FOLLOW_PAUSE = 0.5
+
 
 class Turn(enum.Enum):
     MORE = "the round wants more samples"
     OFFER = "the round wants this peer's offer"
     SKIPPED = "the swarm went on without such a round"
+    UNDECIDED = "the round is still open or under way"
     OUTDATED = "this peer must download the state"
 
 
@@ -50,6 +58,9 @@ class Swarm:
     def __init__(self, endpoint: Endpoint, rules: Rules, check_interrupt: Callable[[], None]) -> None:
         self.capture: Capture | None = None
         """Set only while the training state is the one after the last entry taken."""
+        self.finished = False
+        """Whether the run has reached its end, so that resting members need this peer's state."""
+        self.replays = 0
         self.waiter = Waiter(rules.wait_timeout, self._between_polls)
         self._endpoint = endpoint
         self._rules = rules
@@ -57,6 +68,8 @@ class Swarm:
         self._request_ids = itertools.count()
         self._cleanup = contextlib.ExitStack()
         self._peer: Peer | None = None
+        self._follow_at = 0.0
+        self._was_resting = False
 
     def connect(self, run_id: str, spec: Spec, steps: int, samples: int, avoid: Collection[str] = ()) -> None:
         """Become a member, of a swarm without the peers in `avoid`.
@@ -104,7 +117,13 @@ class Swarm:
     @property
     def outdated(self) -> bool:
         """Whether this peer must `download` before it can go on."""
-        return not self._member.history.synced
+        history = self._member.history
+        return not history.synced and history.stranded is None
+
+    @property
+    def has_company(self) -> bool:
+        with self.peer.lock:
+            return self.peer.node.has_company
 
     @property
     def applied(self) -> Head:
@@ -122,31 +141,28 @@ class Swarm:
         undisturbed = member.history.synced and not member.offer and not peer.uploads.requests and not peer.failure
         return undisturbed and member.wanted(key) > samples
 
-    def take_part(self, key: Key, samples: int, pace: Pace | None, offer: Offer | None) -> Entry | Rejection | Turn:
+    def take_part(
+        self, key: Key, samples: int, pace: Pace | None, offer: Offer | None, *, wait: bool = True
+    ) -> Entry | Rejection | Turn:
         """Wait until the round `key` is decided, or needs something from this peer, which has `samples` for it.
 
-        Earlier rounds, which only other peers asked for, are skipped.
+        An earlier round that merged work is returned first. Other rounds that only others asked for are skipped.
         """
-        self._between_polls()
         member, history = self._member, self._member.history
-        outcome: Entry | Rejection | Turn | None = None
         first_attempt: float | None = None
 
         def consider() -> Entry | Rejection | Turn | None:
             nonlocal first_attempt
-            if not history.synced:
-                return Turn.OUTDATED
             open_round = history.head.key < key
             must_offer = open_round and member.wanted(key) <= samples
-            if member.key != key or (must_offer and not member.offer):
-                if must_offer and offer is None:
+            if not member.resting and (member.key != key or (must_offer and not member.offer)):
+                if must_offer and (offer is None or (offer.solo and len(self.members) > 1)):
                     return Turn.OFFER
                 with self._changing():
                     member.pace = pace
                     member.reach(key, offer if must_offer else None)
-            while history.backlog and history.backlog[0].key <= key:
-                if (entry := history.take()).key == key:
-                    return entry
+            if entry := self._take(key):
+                return entry
             if history.head.key >= key:
                 return Turn.SKIPPED
             if member.wanted(key) > samples:
@@ -156,52 +172,48 @@ class Swarm:
             if member.plan and member.plan.head.key == key:
                 first_attempt = first_attempt or time.monotonic()
             _check_limit("averaging_timeout", self._rules.averaging_timeout, first_attempt, "The exchange")
-            return None
+            return None if wait else Turn.UNDECIDED
 
-        def decided() -> bool:
-            nonlocal outcome
-            outcome = consider()
-            return outcome is not None
+        return self._consult(consider)
 
-        self.waiter.until(self.peer.lock, decided, self._round_reason)
-        assert outcome is not None
-        return outcome
+    def share(self, step: int, pace: Pace | None, take_before: int) -> Share | Entry | Turn:
+        """For training that overlaps its rounds: this peer's part in a step, or first a round before `take_before`."""
+        member, history = self._member, self._member.history
+
+        def consider() -> Share | Entry | None:
+            if entry := self._take((take_before, -1)):
+                return entry
+            if history.head.steps > step:
+                return Share(0, history.head.steps)
+            if member.key is None or (member.pace is None and pace):
+                with self._changing():
+                    member.pace = pace
+                    member.reach(member.key or history.head.key, member.offer)
+            return None if member.resting else member.share
+
+        return self._consult(consider)
 
     def give_up_state(self) -> None:
         with self._changing():
-            self._member.history.synced = False
+            self._member.history.give_up()
 
-    def download(self, max_bytes: int, have: list[bytes]) -> Snapshot | None:
+    def download(self, have: list[bytes]) -> Snapshot | None:
         """Fetch the state that the history goes on from. None if no member has it any longer."""
-        peer, history, started = self.peer, self._member.history, time.monotonic()
-        download = Download(peer.send, self._request_ids, max_bytes, have)
+        member, history = self._member, self._member.history
+        self.give_up_state()
 
-        def finished() -> bool:
-            _check_limit("load_state_timeout", self._rules.load_state_timeout, started, "The download of the state")
-            if download.snapshot and download.snapshot.head.index <= history.head.index:
-                if history.resume_from(download.snapshot.head):
-                    return True
+        def ends(download: Download) -> bool:
+            if (snapshot := download.snapshot) and member.resting:
+                history.restart(snapshot.head, synced=True)
+            elif snapshot and snapshot.head.index <= history.head.index and not history.resume_from(snapshot.head):
                 download.restart()
-            view = self._member.view
-            return view is not None and view.head is None
+            return history.synced or (member.view is not None and member.view.head is None)
 
-        def reason() -> Reason:
-            what = "a member to send the swarm's state"
-            if download.donor:
-                what = f"the state from peer {short_name(download.donor)}, {download.received / download.total:.0%} in"
-            return Reason(what, "Check that another peer is training.", download.last_progress)
+        def request(number: int) -> Message:
+            return StateRequest(number, 0 if member.resting else history.applied.index, have)
 
-        with self._changing():
-            peer.download = download
-            peer.tend_download(started)
-        try:
-            self.waiter.until(peer.lock, finished, reason)
-        finally:
-            with self._changing():
-                download.cancel()
-                peer.download = None
-                peer.tend_download(started)
-        return download.snapshot if history.synced else None
+        snapshot = self._fetch("the swarm's state", request, ends)
+        return snapshot if history.synced else None
 
     def start_over(self, steps: int, samples: int) -> None:
         with self._changing():
@@ -213,7 +225,7 @@ class Swarm:
             return
         with peer.lock:
             head = self.applied
-            due = {} if self.outdated else peer.uploads.take_due(head)
+            due = peer.uploads.take_due(head, time.monotonic()) if self._member.history.synced else {}
         if due:
             snapshot = Snapshot(head, self.capture(set.intersection(*(set(request.have) for request in due.values()))))
             for name, request in due.items():
@@ -223,6 +235,103 @@ class Swarm:
     @property
     def _member(self) -> Member:
         return self.peer.node.member
+
+    def _consult(self, consider: Callable[[], T | None]) -> T | Turn:
+        """Wait until `consider` has an answer, replaying missed rounds on the way."""
+        member, history = self._member, self._member.history
+        outcome: T | None = None
+
+        def decided() -> bool:
+            nonlocal outcome
+            self._mind_the_rest()
+            outcome = consider() if history.synced else None
+            return outcome is not None or not history.synced or member.resting
+
+        self._between_polls()
+        while True:
+            self.waiter.until(self.peer.lock, decided, self._round_reason)
+            if outcome is not None:
+                return outcome
+            if self.outdated or not self._replay():
+                self.give_up_state()
+                return Turn.OUTDATED
+
+    def _take(self, key: Key) -> Entry | None:
+        history = self._member.history
+        while history.backlog and history.backlog[0].key <= key:
+            entry = history.take()
+            if entry.plan.refused:
+                self.peer.news.count_refusals(entry.plan, [*self.members, *self.peer.news.departed])
+            if entry.key == key or entry.key[1] == WORK:
+                return entry
+        return None
+
+    def _mind_the_rest(self) -> None:
+        if self._was_resting and self._member.view and len(self.members) == 1:
+            text = "the others have left while this peer sat out. It goes on from the last step of theirs that it has."
+            self.peer.news.tell(text, logging.WARNING)
+        if self._member.view:
+            self._was_resting = self._member.resting
+
+    def _replay(self) -> bool:
+        """Fetch the rounds that this peer has missed. False if it needs the whole state."""
+        member, history = self._member, self._member.history
+        following = history.synced
+
+        def overtaken() -> bool:
+            return following and member.view is not None and not member.resting
+
+        def ends(download: Download) -> bool:
+            if download.snapshot and not overtaken():
+                with contextlib.suppress(BadFrameError):
+                    if history.splice(unpack_entries(download.snapshot)):
+                        return True
+                download.declined += 1
+                download.restart()
+            if overtaken():
+                return True
+            if download.declined >= _MAX_REPLAY_REQUESTS or (member.view and not self.peer.donors):
+                history.give_up()
+            return self.outdated
+
+        def request(number: int) -> Message:
+            if history.stranded:
+                return ReplayRequest(number, history.stranded.id, history.applied.id)
+            return ReplayRequest(number, history.head.id, None)
+
+        self._fetch("the rounds that this peer missed", request, ends)
+        if history.synced and not following:
+            self.replays += 1
+            self.peer.news.tell(f"this peer is back, and replays from step {history.applied.steps}.")
+        return not self.outdated
+
+    def _fetch(self, what: str, request: Callable[[int], Message], ends: Callable[[Download], bool]) -> Snapshot | None:
+        peer = self.peer
+        started = max(time.monotonic(), self._follow_at * self._member.resting)
+        download = Download(peer.send, self._request_ids, self._rules.max_bytes, request, started)
+
+        def finished() -> bool:
+            _check_limit("load_state_timeout", self._rules.load_state_timeout, started, f"The download of {what}")
+            return ends(download)
+
+        def reason() -> Reason:
+            source = "a member"
+            if download.donor:
+                source = f"peer {short_name(download.donor)}, {download.received / max(1, download.total):.0%} in"
+            return Reason(f"{what} from {source}", "Check that another peer is training.", download.last_progress)
+
+        with self._changing():
+            peer.download = download
+            peer.tend_download(time.monotonic())
+        try:
+            self.waiter.until(peer.lock, finished, reason)
+        finally:
+            with self._changing():
+                download.cancel()
+                peer.download = None
+                peer.tend_download(now := time.monotonic())
+        self._follow_at = now + max(_MIN_FOLLOW_PAUSE, _FOLLOW_PAUSE_FACTOR * (now - started))
+        return download.snapshot
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -249,11 +358,13 @@ class Swarm:
             return Reason(what, "Check the links between the peers.", self.peer.exchanges.last_progress)
         if member.view is None:
             return Reason(f"the group to form around peer {short_name(self.peer.node.leader)}", "Check its link.")
+        if self.peer.node.awaits_reunion:
+            return Reason("the members that this peer has lost, before it goes on without them", "Check its link.")
         if len(members) < member.min_peers:
             whom = "min_peers" if len(members) < self._rules.min_peers else "the peers that were launched together"
             return Reason(
                 f"{whom}: {len(members)} of {member.min_peers} peers are here",
-                f"Start more peers with initial_peers={self._endpoint.addresses}, or lower min_peers.",
+                f"Start more peers with initial_peers={self._endpoint.useful_addresses}, or lower min_peers.",
             )
         others = ", ".join(short_name(name) for name in members[:8] if name != self.name)
         return Reason(f"other peers ({others}) to finish their part, or for their min_peers", "Check their logs.")
@@ -261,7 +372,11 @@ class Swarm:
     def _say_goodbye(self) -> None:
         peer, deadline = self.peer, time.monotonic() + self._rules.shutdown_timeout
         # The last state may be the only chance of a peer that joined just now.
-        while self.capture and (peer.uploads.requests or peer.uploads.sending) and time.monotonic() < deadline:
+        while self.capture and time.monotonic() < deadline:
+            if not (
+                peer.uploads.requests or peer.uploads.sending or (self.finished and {*peer.node.resting} - {self.name})
+            ):
+                break
             self.serve_state()
             time.sleep(0.01)
         with self._changing():

@@ -1,16 +1,27 @@
 """Checking and taking apart multiaddrs."""
 
 import ipaddress
+from collections.abc import Iterable
+from typing import Any
 
+from lightning_swarm.errors import printable
 from lightning_swarm.transport.engine import Multiaddr, PeerID
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+EVERYWHERE = "/ip4/0.0.0.0/tcp/0"
+_CIRCUIT = "/p2p-circuit"
+_P2P_CODE = b"\xa5\x03"
 
 
 def split_peer_address(address: str) -> tuple[PeerID, Multiaddr]:
     """Return who an address leads to, and where."""
     location, _, peer = address.rpartition("/p2p/")
-    return PeerID.from_base58(peer), Multiaddr(location)
+    if not location.endswith(_CIRCUIT):
+        return PeerID.from_base58(peer), Multiaddr(location)
+    # hivemind would write the relay's identity as a CID, which its daemon cannot read.
+    relay, where = split_peer_address(location.removesuffix(_CIRCUIT))
+    through = _P2P_CODE + bytes([len(relay.to_bytes())]) + relay.to_bytes()
+    return PeerID.from_base58(peer), Multiaddr(where.to_bytes() + through + Multiaddr(_CIRCUIT).to_bytes())
 
 
 def is_valid(address: str, *, names_peer: bool) -> bool:
@@ -21,6 +32,32 @@ def is_valid(address: str, *, names_peer: bool) -> bool:
     return len(protocols) >= 2 + names_peer and (protocols[-1] == "p2p") == names_peer
 
 
+def read_addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
+    """Take what a user gave for the option `name`: a list, or text with commas or spaces."""
+    many = isinstance(value, list | tuple | set)
+    items: Iterable[Any] = value if many else [] if value is None else [value]
+    found = [address for item in items for address in str(item).replace(",", " ").split()]
+    for address in found:
+        if not is_valid(address, names_peer=names_peer):
+            example = "/ip4/127.0.0.1/tcp/31337" + "/p2p/Qm..." * names_peer
+            source = ", as another peer prints when it starts" * names_peer
+            raise ValueError(
+                f"{name} holds {printable(repr(address))}, which is not an address like {example}{source}."
+            )
+    return found
+
+
+def host_of(address: str) -> str:
+    return address.split("/")[2]
+
+
 def is_loopback(address: str) -> bool:
-    _, kind, host, *_ = address.split("/")
-    return ipaddress.ip_address(host).is_loopback if kind in ("ip4", "ip6") else host == "localhost"
+    return ipaddress.ip_address(host_of(address)).is_loopback if _is_ip(address) else host_of(address) == "localhost"
+
+
+def is_public(address: str) -> bool:
+    return ipaddress.ip_address(host_of(address)).is_global if _is_ip(address) else not is_loopback(address)
+
+
+def _is_ip(address: str) -> bool:
+    return address.startswith(("/ip4/", "/ip6/"))

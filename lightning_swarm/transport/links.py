@@ -7,72 +7,63 @@ queue behind tensors.
 
 import asyncio
 import contextlib
-import re
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
-from typing import Any
 
-from lightning_swarm.errors import log, printable
-from lightning_swarm.transport.engine import NETWORK_ERRORS, Daemon, PeerID
+from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.gate import OPEN_SECONDS, Gate
+from lightning_swarm.transport.names import birth_of, identity_of, is_client, is_name
+from lightning_swarm.transport.reception import Card
 from lightning_swarm.transport.stream import BadFrameError, Frame, Stream
 
-_OPEN_SECONDS = 15.0
-_NAME = re.compile(r"[0-9a-f]{14}-[1-9A-HJ-NP-Za-km-z]{32,64}")
-
-
-def new_name(daemon: Daemon) -> str:
-    """Name one life of a peer. Names sort by age, which picks the coordinator; any order would be correct."""
-    return f"{time.time_ns() // 1000:014x}-{daemon.peer_id}"
-
-
-def is_name(text: str) -> bool:
-    return _NAME.fullmatch(text) is not None
-
-
-def short_name(name: str) -> str:
-    return printable(name[-6:])
-
-
-def _protocol(name: str) -> str:
-    # Holding the birth time makes a dial to an earlier life of the same identity fail.
-    return f"/lightning-swarm/{name.partition('-')[0]}"
+# For frames without a body. Tensors and state have no rate, as only pieces that were asked for are taken.
+MAX_MESSAGES_A_SECOND = 5000
+MAX_MESSAGE_BYTES_A_SECOND = 32 << 20
+_BURST_SECONDS = 4.0
+_MAX_CARD_BYTES = 1 << 16
+_REDIAL_SECONDS = 0.2
 
 
 class _Outgoing:
     def __init__(self) -> None:
         self.queue: deque[Iterator[Frame]] = deque()
         self.wake = asyncio.Event()
+        self.called = asyncio.Event()
+        """Set when the peer opens a stream of its own."""
         self.task: asyncio.Task[None]
 
 
 class Links:
     def __init__(
         self,
-        daemon: Daemon,
-        name: str,
+        gate: Gate,
+        card: Card,
         on_frame: Callable[[str, memoryview, memoryview], Awaitable[None]],
         on_lost: Callable[[str], None],
     ) -> None:
         """`on_frame` must copy what it keeps, as the next frame is read into the same memory."""
-        self.bytes_sent = 0
-        self._daemon = daemon
-        self._name = name
+        self.bytes_sent = self.bytes_received = 0
+        self._gate = gate
+        self._card = card
         self._on_frame = on_frame
         self._on_lost = on_lost
         self._outgoing: dict[tuple[str, str], _Outgoing] = {}
-        self._readers: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._heard: dict[str, float] = {}
+        self._closed = False
 
     async def listen(self) -> None:
-        await self._daemon.add_binary_stream_handler(_protocol(self._name), self._accept)
+        # With the birth time in the service's name, a dial to an earlier life of the same identity fails.
+        await self._gate.serve(birth_of(self._card.name), self._read)
 
     def send(self, peer: str, channel: str, frames: Iterable[Frame]) -> None:
         """Queue frames. They are drawn from `frames` no faster than the link takes them."""
         link = self._outgoing.get((peer, channel))
         if link is None:
             link = self._outgoing[peer, channel] = _Outgoing()
-            link.queue.append(iter([(self._name.encode(), b"")]))
-            link.task = asyncio.create_task(self._write(peer, channel, link))
+            link.task = self._spawn(self._write(peer, channel, link))
         link.queue.append(iter(frames))
         link.wake.set()
 
@@ -81,21 +72,33 @@ class Links:
         if link := self._outgoing.pop((peer, channel), None):
             link.task.cancel()
 
+    def disconnect(self, peer: str) -> None:
+        """After an outage, TCP may take minutes to try an old connection again. A new one works at once."""
+        self._spawn(self._gate.disconnect(identity_of(peer)))
+
+    def heard_within(self, peer: str, seconds: float) -> bool:
+        return time.monotonic() - self._heard.get(peer, -math.inf) < seconds
+
     def idle(self, peers: Collection[str]) -> bool:
         return not any(link.queue for (peer, _), link in self._outgoing.items() if peer in peers)
 
     async def close(self) -> None:
-        tasks = [*self._readers, *(link.task for link in self._outgoing.values())]
-        for task in tasks:
+        self._closed = True
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, job: Awaitable[None]) -> "asyncio.Task[None]":
+        task = asyncio.ensure_future(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _write(self, peer: str, channel: str, link: _Outgoing) -> None:
-        with contextlib.suppress(*NETWORK_ERRORS, asyncio.TimeoutError):
-            peer_id = PeerID.from_base58(peer.partition("-")[2])
-            opening = self._daemon.call_binary_stream_handler(peer_id, _protocol(peer))
-            _, *ends = await asyncio.wait_for(opening, _OPEN_SECONDS)
-            with await Stream.take_over(*ends) as stream:
+        with contextlib.suppress(*NETWORK_ERRORS, ValueError):
+            await self._connect(peer, link)
+            async with self._gate.call(identity_of(peer), birth_of(peer)) as stream:
+                await stream.send(self._card)
                 stream.on_hang_up(link.wake.set)
                 while not stream.hung_up:
                     link.wake.clear()
@@ -108,24 +111,46 @@ class Links:
         self._outgoing.pop((peer, channel), None)
         self._on_lost(peer)
 
-    async def _accept(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._read(str(info.peer_id), await Stream.take_over(reader, writer)))
-        self._readers.add(task)
-        task.add_done_callback(self._readers.discard)
+    async def _connect(self, peer: str, link: _Outgoing) -> None:
+        """A dial that began in an outage takes long to fail, so the peer's own call ends it."""
+        dialling, called = asyncio.create_task(self._dial(peer)), asyncio.create_task(link.called.wait())
+        try:
+            await asyncio.wait([dialling, called], return_when=asyncio.FIRST_COMPLETED)
+            if not called.done():
+                dialling.result()
+        finally:
+            dialling.cancel()
+            called.cancel()
+
+    async def _dial(self, peer: str) -> None:
+        deadline = time.monotonic() + OPEN_SECONDS / 2
+        while is_client(peer) and time.monotonic() < deadline:  # It may be about to call, or to book its relay.
+            with contextlib.suppress(*NETWORK_ERRORS):
+                return await self._gate.connect(identity_of(peer))
+            await asyncio.sleep(_REDIAL_SECONDS)
+        return await self._gate.connect(identity_of(peer))
 
     async def _read(self, identity: str, stream: Stream) -> None:
-        peer = None
+        card: Card = await stream.receive(Card, _MAX_CARD_BYTES)
+        if not is_name(card.name) or identity_of(card.name) != identity:
+            raise BadFrameError("a name that is not its own")
+        self._gate.note(identity, card.addresses)
+        for (peer, _), link in self._outgoing.items():
+            if peer == card.name:
+                link.called.set()
+        paid_until = 0.0
         try:
-            with stream:
-                claimed = str((await stream.read())[0], errors="replace")
-                if not is_name(claimed) or not claimed.endswith(f"-{identity}"):
-                    raise BadFrameError("a name that is not its own")
-                peer = claimed
-                while True:
-                    await self._on_frame(peer, *await stream.read())
-        except BadFrameError as error:
-            log.warning(f"Swarm: closed a stream from peer {short_name(identity)}, which sent {printable(error)}.")
-        except NETWORK_ERRORS:
-            pass
-        if peer is not None:
-            self._on_lost(peer)
+            while True:
+                header, body = await stream.read()
+                if self._closed:
+                    return
+                self.bytes_received += len(header) + len(body)
+                now = self._heard[card.name] = time.monotonic()
+                cost = max((not body) / MAX_MESSAGES_A_SECOND, len(header) / MAX_MESSAGE_BYTES_A_SECOND)
+                if (paid_until := max(paid_until, now) + cost) > now + _BURST_SECONDS:
+                    raise BadFrameError("messages at a rate that is over the limit")
+                await self._on_frame(card.name, header, body)
+        finally:
+            self._heard.pop(card.name, None)
+            if not self._closed:
+                self._on_lost(card.name)

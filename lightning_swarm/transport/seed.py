@@ -1,20 +1,28 @@
-"""A meeting point without a model."""
+"""A presence on the network without a model: a meeting point, or a visitor of a swarm."""
 
 import contextlib
 from collections.abc import Iterator
 
+from lightning_swarm.transport.access import Access
 from lightning_swarm.transport.addresses import LOOPBACK
-from lightning_swarm.transport.endpoint import Endpoint, Identity
+from lightning_swarm.transport.endpoint import Endpoint
+from lightning_swarm.transport.identity import Identity
 from lightning_swarm.transport.thread import NetworkThread
 
 
 @contextlib.contextmanager
-def seed_node(host_maddr: str = LOOPBACK) -> Iterator[list[str]]:
-    """Run a DHT node, and give its addresses."""
-    thread, endpoint = NetworkThread(), Endpoint([host_maddr], [], Identity())
+def running(access: Access, timeout: float = 30.0) -> Iterator[tuple[Endpoint, NetworkThread]]:
+    thread, endpoint = NetworkThread(), Endpoint(access, Identity())
     try:
-        thread.submit(endpoint.open(timeout=0)).result()
-        yield endpoint.addresses
+        thread.submit(endpoint.open(timeout)).result()
+        yield endpoint, thread
     finally:
         thread.submit(endpoint.close()).result()
         thread.stop()
+
+
+@contextlib.contextmanager
+def seed_node() -> Iterator[list[str]]:
+    """Run a meeting point on loopback, and give its addresses."""
+    with running(Access(host_maddrs=[LOOPBACK])) as (endpoint, _):
+        yield endpoint.addresses

@@ -9,6 +9,9 @@ import contextlib
 import socket
 import struct
 from collections.abc import Callable
+from typing import Any
+
+import msgspec
 
 Frame = tuple[bytes, bytes | memoryview]
 """A header and a body."""
@@ -21,6 +24,14 @@ _LENGTHS = struct.Struct("!II")
 
 class BadFrameError(ValueError):
     """A peer sent something that no healthy peer sends. Its stream is closed."""
+
+
+def parse(decoder: msgspec.msgpack.Decoder, data: bytes | memoryview) -> Any:
+    """Checks every field's type, and runs no code from the peer."""
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadFrameError(f"a malformed message ({error})") from None
 
 
 class Stream:
@@ -68,12 +79,12 @@ class Stream:
             await asyncio.sleep(0)  # A link that never blocks must not keep the others waiting.
         return _LENGTHS.size + len(header) + len(body)
 
-    async def read(self) -> tuple[memoryview, memoryview]:
+    async def read(self, limit: int = MAX_HEADER_BYTES + MAX_BODY_BYTES) -> tuple[memoryview, memoryview]:
         """The views are valid until the next call."""
         await asyncio.sleep(0)
         await self._fill(self._buffer[: _LENGTHS.size])
         header_size, body_size = _LENGTHS.unpack_from(self._buffer)
-        if header_size > MAX_HEADER_BYTES or body_size > MAX_BODY_BYTES:
+        if header_size > MAX_HEADER_BYTES or body_size > MAX_BODY_BYTES or header_size + body_size > limit:
             raise BadFrameError(f"a frame of {header_size + body_size:,} bytes, which is over the limit")
         start = -header_size % 16  # So that the body is aligned for arithmetic.
         middle, end = start + header_size, start + header_size + body_size
@@ -81,6 +92,12 @@ class Stream:
             self._buffer = memoryview(bytearray(end + 1024))
         await self._fill(self._buffer[start:end])
         return self._buffer[start:middle], self._buffer[middle:end]
+
+    async def send(self, value: object) -> None:
+        await self.write(msgspec.msgpack.encode(value), b"")
+
+    async def receive(self, kind: Any, limit: int = MAX_HEADER_BYTES) -> Any:
+        return parse(msgspec.msgpack.Decoder(kind), (await self.read(limit))[0])
 
     async def _fill(self, target: memoryview) -> None:
         count = min(len(target), len(self._already_read))

@@ -1,0 +1,59 @@
+"""A vector on its way into a round: measured, and encoded if there is a codec."""
+
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from lightning_swarm.optimizer.feedback import ErrorFeedback
+from lightning_swarm.optimizer.rounds import Rounds
+from lightning_swarm.swarm.codecs import CODECS
+from lightning_swarm.swarm.member import Offer
+from lightning_swarm.swarm.messages import CodecName, Report
+from lightning_swarm.swarm.norms import norm_of
+from lightning_swarm.swarm.staging import to_host
+
+
+class Packer:
+    """Does its work on the leader. The other ranks' offers are never read."""
+
+    def __init__(self, rounds: Rounds, codec: CodecName) -> None:
+        self._rounds = rounds
+        self._codec = codec
+        self._leads = rounds.team.rank == 0
+        self._feedback = ErrorFeedback(CODECS[codec]) if codec in CODECS and self._leads else None
+        self._rows: Tensor | None = None
+
+    def forget(self) -> None:
+        if self._feedback:
+            self._feedback.forget()
+
+    def offer(self, report: Report, vector: Tensor | None, *, final: bool = False) -> Offer:
+        """`vector` is None if no round will read it. After a `final` offer, it is free for other use."""
+        self._rows = None
+        if not self._leads:
+            return Offer(report)
+        if not final and not self._rounds.swarm.has_company:
+            self.forget()
+            return Offer(report, solo=True)
+        report = replace(report, codec=self._codec)
+        if vector is None:
+            return Offer(report)
+        if self._feedback is None:
+            return Offer(replace(report, norm=norm_of(vector)), to_host(vector, copy=True) if final else vector)
+        norm = norm_of(vector) + norm_of(self._feedback.residual)
+        rows = self._rows = self._feedback.encode(vector)
+        if final:
+            self.commit(vector)
+        return Offer(replace(report, norm=norm), rows)
+
+    def commit(self, vector: Tensor) -> None:
+        """The last offer, which was of `vector`, counts."""
+        if self._feedback and self._rows is not None:
+            self._feedback.commit(vector, self._rows)
+        self._rows = None
+
+    def read_result(self, vector: Tensor) -> None:
+        leftover = self._rounds.read_result(vector)
+        if self._feedback and leftover:
+            self._feedback.add(leftover[0], torch.from_numpy(leftover[1]))

@@ -1,0 +1,133 @@
+"""What every peer and seed node does for a newcomer: checks whether it can be called, and says who else is there.
+
+Introductions need neither the DHT nor a wall clock, so neither can keep peers apart that have a live address.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+
+from lightning_swarm.transport.addresses import host_of
+from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.gate import OPEN_SECONDS, Gate
+from lightning_swarm.transport.names import identity_of, is_name
+from lightning_swarm.transport.stream import BadFrameError, Stream
+
+MAX_GUESTS = 1024
+GUEST_SECONDS = 200.0
+SAMPLE_BYTES = 1 << 16
+_CALL_BACK_SECONDS = 2.0
+_MAX_REQUEST_BYTES = 1 << 16
+_MAX_SAMPLES = 1024
+
+
+class Card(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    addresses: list[str]
+
+
+class Sighting(msgspec.Struct, frozen=True, array_like=True):
+    """How a host sees its caller."""
+
+    address: str
+    """Where it tried to call back."""
+    reachable: bool
+    wall_time: float
+    relays: bool
+
+
+class Guests(msgspec.Struct, frozen=True, array_like=True):
+    run_ids: list[str]
+    """Those that the host knows of, its own first."""
+    cards: Annotated[list[Card], msgspec.Meta(max_length=2 * MAX_GUESTS)]
+
+
+class Reception:
+    def __init__(self, gate: Gate, *, relays: bool) -> None:
+        self.run_id: str | None = None
+        self.members: Callable[[], list[str]] = list
+        self._gate = gate
+        self._relays = relays
+        self._guests: dict[str, tuple[str, str, float]] = {}
+
+    async def open(self) -> None:
+        await self._gate.serve("call-back", self._call_back)
+        await self._gate.serve("guests", self._introduce)
+        await self._gate.serve("speed", self._echo)
+
+    async def ask_to_call_back(self, host: str, port: int) -> Sighting:
+        return await self._ask(host, "call-back", port, Sighting)
+
+    async def sign_in(self, host: str, run_id: str, card: Card | None) -> Guests:
+        """Without a card, this only looks, and takes back an earlier card."""
+        return await self._ask(host, "guests", (run_id, card), Guests)
+
+    async def measure_link(self, host: str, seconds: float) -> tuple[float, float]:
+        """The round trip in seconds, and the bytes a second that go there and back."""
+        async with self._gate.call(host, "speed") as stream:
+
+            async def echo(pieces: int, size: int) -> float:
+                async def send() -> None:
+                    for _ in range(pieces):
+                        await stream.write(b"", bytes(size))
+
+                async def receive() -> None:
+                    for _ in range(pieces):
+                        await stream.read()
+
+                started = time.monotonic()
+                await asyncio.wait_for(asyncio.gather(send(), receive()), 3 * OPEN_SECONDS)
+                return time.monotonic() - started
+
+            round_trip, pieces = min([await echo(1, 1) for _ in range(3)]), 1
+            while (taken := await echo(pieces, SAMPLE_BYTES)) < seconds / 2 and 4 * pieces < _MAX_SAMPLES:
+                pieces *= 2
+        return round_trip, pieces * SAMPLE_BYTES / max(taken - round_trip, taken / 2)
+
+    async def _ask(self, host: str, service: str, request: object, kind: Any) -> Any:
+        async with self._gate.call(host, service) as stream:
+            await stream.send(request)
+            return await asyncio.wait_for(stream.receive(kind), OPEN_SECONDS)
+
+    async def _call_back(self, identity: str, stream: Stream) -> None:
+        """libp2p would reuse the caller's own connection, so this opens a plain one, and only to where that is from."""
+        port = await stream.receive(Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)], _MAX_REQUEST_BYTES)
+        connections = [str(each.addrs[0]) for each in await self._gate.daemon.list_peers() if each.peer_id == identity]
+        seen_at = next((each for each in connections if each.startswith("/ip") and "circuit" not in each), "")
+        reachable = False
+        if seen_at and port:
+            with contextlib.suppress(*NETWORK_ERRORS):
+                _, writer = await asyncio.wait_for(asyncio.open_connection(host_of(seen_at), port), _CALL_BACK_SECONDS)
+                writer.close()
+                reachable = True
+        address = "/".join([*seen_at.split("/")[:3], "tcp", str(port)]) if seen_at else ""
+        await answer(stream, Sighting(address, reachable, time.time(), self._relays))
+
+    async def _introduce(self, identity: str, stream: Stream) -> None:
+        run_id, card = await stream.receive(tuple[str, Card | None], _MAX_REQUEST_BYTES)
+        now = time.monotonic()
+        self._guests.pop(identity, None)
+        self._guests = dict([item for item in self._guests.items() if item[1][2] > now][1 - MAX_GUESTS :])
+        if card:
+            if not is_name(card.name) or identity_of(card.name) != identity:
+                raise BadFrameError("a name that is not its own")
+            self._guests[identity] = run_id, card.name, now + GUEST_SECONDS
+            self._gate.note(identity, card.addresses)
+        names = {name for run, name, _ in self._guests.values() if run == run_id}
+        names.update(self.members()[:MAX_GUESTS] if run_id == self.run_id else ())
+        cards = [Card(name, self._gate.book.get(identity_of(name), [])) for name in sorted(names)]
+        run_ids = [self.run_id] if self.run_id is not None else sorted({run for run, *_ in self._guests.values()})
+        await answer(stream, Guests(run_ids, cards))
+
+    async def _echo(self, identity: str, stream: Stream) -> None:
+        for _ in range(_MAX_SAMPLES):
+            await stream.write(b"", (await stream.read(SAMPLE_BYTES))[1])
+
+
+async def answer(stream: Stream, value: object) -> None:
+    await stream.send(value)
+    await asyncio.wait_for(stream.read(0), OPEN_SECONDS)  # Until the caller hangs up, as closing may discard bytes.
