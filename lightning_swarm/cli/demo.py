@@ -12,7 +12,7 @@ PEERS = 3
 def demo() -> int:
     print(f"Training a CNN on 8x8 handwritten digits with {PEERS} peers. The last one joins late.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        if status := launch(["-m", "lightning_swarm.cli.demo_peer", folder], PEERS, late_peers=1):
+        if status := launch("lightning_swarm.cli.demo_peer", [folder], PEERS, module=True, late_peers=1):
             return status
         results = [json.loads(Path(folder, f"{index}.json").read_text()) for index in range(PEERS)]
     total = sum(result["samples"] for result in results)

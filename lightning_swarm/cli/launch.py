@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -22,17 +21,15 @@ _GOODBYE_SECONDS = 30
 _MAX_LINE = 1 << 16
 
 
-def launch(python_arguments: Sequence[str], peers: int, *, late_peers: int = 0) -> int:
+def launch(script: str, arguments: Sequence[str], peers: int, *, module: bool, late_peers: int = 0) -> int:
     """Return the first exit status that is not 0. The first peer has the terminal, and the others' lines are marked."""
     processes: list[subprocess.Popen[bytes]] = []
     with contextlib.ExitStack() as stack:
         addresses = [] if given_invite() else stack.enter_context(seed_node())
-        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-        stack.callback(signal.signal, signal.SIGTERM, previous)
         try:
             for index in range(peers):
                 process = subprocess.Popen(
-                    [sys.executable, "-u", *python_arguments],
+                    [sys.executable, "-u", *["-m"] * module, script, *arguments],
                     env=_environment(index, peers, peers - late_peers, addresses),
                     stdin=subprocess.DEVNULL if index else None,
                     stdout=subprocess.PIPE if index else None,

@@ -1,48 +1,43 @@
-"""The command line's arguments."""
+"""Runs a command, and turns how it ends into an exit status."""
 
-import argparse
+import importlib
+import os
+import re
+import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
-from pathlib import Path
 
-from lightning_swarm.cli.demo import demo
-from lightning_swarm.cli.launch import launch
-from lightning_swarm.errors import SwarmError, printable
+from lightning_swarm.cli.arguments import parse
+from lightning_swarm.errors import SwarmError
 
-MAX_LOCAL_PEERS = 64
+_INVITE = re.compile(r"swarm1_[\w-]{40}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="lightning-swarm", description="Train one model on many machines.")
-    parser.add_argument("--version", action="version", version=version("lightning-swarm"))
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    summary = "Run several peers of a training script on this machine."
-    launcher = commands.add_parser("launch", help=summary, description=summary)
-    launcher.add_argument("-n", "--peers", type=_peer_count, default=2, help="how many (default: 2)")
-    launcher.add_argument("-m", "--module", action="store_true", help="the script is the name of a module")
-    launcher.add_argument("script", help="a script whose Trainer has a SwarmStrategy")
-    launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
-
-    summary = "Train a small CNN on handwritten digits with three local peers, one of which joins late."
-    commands.add_parser("demo", help=summary, description=summary)
-
-    given = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if any(map(_INVITE.search, words)):
+        return _fail(
+            "An invite holds the secret, and other users can read a command's arguments. Give it as a variable: "
+            "SWARM_INVITE=... lightning-swarm ...",
+            2,
+        )
+    given = parse(words)
+    command = given.pop("command")
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        if given.command == "demo":
-            return demo()
-        if not given.module and not Path(given.script).is_file():
-            launcher.error(f"there is no file {printable(repr(given.script))}. For a module, add -m.")
-        return launch([*["-m"] * given.module, given.script, *given.arguments], given.peers)
+        # Imported only now, as torch takes seconds that --help and a mistake need not wait for.
+        return getattr(importlib.import_module(f"lightning_swarm.cli.{command}"), command)(**given)
     except SwarmError as error:
-        print(f"lightning-swarm: {error}", file=sys.stderr)
-        return 1
+        return _fail(str(error), 1)
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more when it exits.
+        return 128 + signal.SIGPIPE
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
-def _peer_count(text: str) -> int:
-    if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_LOCAL_PEERS:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {MAX_LOCAL_PEERS}")
-    return int(text)
+def _fail(message: str, status: int) -> int:
+    print(f"lightning-swarm: {message}", file=sys.stderr)
+    return status

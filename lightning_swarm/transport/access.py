@@ -35,7 +35,7 @@ class Access:
 
     @property
     def is_local(self) -> bool:
-        return all(map(is_loopback, [*self.host_maddrs, *self.initial_peers]))
+        return all(map(is_loopback, [*self.host_maddrs, *self.announce_maddrs, *self.initial_peers]))
 
     def check(self) -> None:
         if self.client_mode and not self.initial_peers:

@@ -9,6 +9,7 @@ from lightning_swarm.transport.engine import Multiaddr, PeerID
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 EVERYWHERE = "/ip4/0.0.0.0/tcp/0"
+INVITE_PREFIX = "swarm1_"
 _CIRCUIT = "/p2p-circuit"
 _P2P_CODE = b"\xa5\x03"
 
@@ -27,6 +28,8 @@ def split_peer_address(address: str) -> tuple[PeerID, Multiaddr]:
 def is_valid(address: str, *, names_peer: bool) -> bool:
     try:
         protocols = [protocol.name for protocol in Multiaddr(address).protocols()]
+        if names_peer:
+            split_peer_address(address)
     except Exception:  # The parser lets its codecs' own errors through.
         return False
     return len(protocols) >= 2 + names_peer and (protocols[-1] == "p2p") == names_peer
@@ -36,8 +39,12 @@ def read_addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
     """Take what a user gave for the option `name`: a list, or text with commas or spaces."""
     many = isinstance(value, list | tuple | set)
     items: Iterable[Any] = value if many else [] if value is None else [value]
-    found = [address for item in items for address in str(item).replace(",", " ").split()]
+    words = [word for item in items for word in str(item).replace(",", " ").split()]
+    # Lists as Python prints them, and the older name of /p2p/.
+    found = [word.strip("[]'\"").rstrip("/").replace("/ipfs/", "/p2p/") or word for word in words]
     for address in found:
+        if INVITE_PREFIX in address:
+            raise ValueError(f"{name} holds an invite, and not an address. Set the variable SWARM_INVITE to it.")
         if not is_valid(address, names_peer=names_peer):
             example = "/ip4/127.0.0.1/tcp/31337" + "/p2p/Qm..." * names_peer
             source = ", as another peer prints when it starts" * names_peer
@@ -45,6 +52,13 @@ def read_addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
                 f"{name} holds {printable(repr(address))}, which is not an address like {example}{source}."
             )
     return found
+
+
+def read_announced(value: Any) -> list[str]:
+    announced = read_addresses("announce_maddrs", value, names_peer=False)
+    if any(address.endswith("/0") for address in announced):
+        raise ValueError(f"announce_maddrs must be addresses with the port that others call, not 0: {announced}.")
+    return announced
 
 
 def host_of(address: str) -> str:

@@ -7,10 +7,9 @@ import zlib
 
 import msgspec
 
-from lightning_swarm.transport.addresses import read_addresses
+from lightning_swarm.transport.addresses import INVITE_PREFIX, read_addresses
 
 INVITE_VARIABLE = "SWARM_INVITE"
-_PREFIX = "swarm1_"
 _MAX_BYTES = 1 << 16
 
 
@@ -25,7 +24,7 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
 
     def encode(self) -> str:
         packed = zlib.compress(msgspec.msgpack.encode(self), 9)  # Its checksum also catches a bad paste.
-        return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
+        return INVITE_PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
 
 def decode_invite(text: str) -> Invite:
@@ -33,14 +32,14 @@ def decode_invite(text: str) -> Invite:
     word = "".join(text.split()).removeprefix(f"{INVITE_VARIABLE}=").strip("'\"")
     inflater = zlib.decompressobj()
     try:
-        packed = inflater.decompress(base64.urlsafe_b64decode(word.removeprefix(_PREFIX) + "=="), _MAX_BYTES)
+        packed = inflater.decompress(base64.urlsafe_b64decode(word.removeprefix(INVITE_PREFIX) + "=="), _MAX_BYTES)
         invite = msgspec.msgpack.decode(packed, type=Invite) if inflater.eof else None
     except (binascii.Error, zlib.error, ValueError, msgspec.DecodeError):
         invite = None
     if invite is None:
         raise ValueError(
             f"{INVITE_VARIABLE} is cut short, damaged or from another version. It is one word that starts with "
-            f"{_PREFIX}. Copy it again from what the first peer or the seed node printed."
+            f"{INVITE_PREFIX}. Copy it again from what the first peer or the seed node printed."
         )
     read_addresses(INVITE_VARIABLE, invite.addresses, names_peer=True)
     return invite

@@ -13,10 +13,12 @@ from lightning_swarm.transport.thread import NetworkThread
 @contextlib.contextmanager
 def running(access: Access, timeout: float = 30.0) -> Iterator[tuple[Endpoint, NetworkThread]]:
     thread, endpoint = NetworkThread(), Endpoint(access, Identity())
+    opening = thread.submit(endpoint.open(timeout))
     try:
-        thread.submit(endpoint.open(timeout)).result()
+        opening.result()
         yield endpoint, thread
     finally:
+        opening.cancel()
         thread.submit(endpoint.close()).result()
         thread.stop()
 
