@@ -98,6 +98,8 @@ class Record:
     """Dictionaries are by step: what step `n` used is under `n`, and what it led to under `n + 1`."""
 
     weights: dict = field(default_factory=dict)
+    shared: dict = field(default_factory=dict)
+    """Under DiLoCo, the shared weights by the step of their merge."""
     buffers: dict = field(default_factory=dict)
     rates: dict = field(default_factory=dict)
     epochs: dict = field(default_factory=dict)
@@ -138,6 +140,9 @@ class Recorder(Callback, logging.Handler):
 
     def on_train_batch_end(self, trainer, module, *_):
         record, step = self.record, trainer.global_step
+        if isinstance(trainer.strategy, SwarmStrategy) and trainer.strategy.settings.algorithm:
+            with trainer.strategy.shared_weights():
+                record.shared.setdefault(trainer.strategy.stats.merged_step, weights_of(module))
         if step not in record.weights:
             record.weights[step], record.times[step] = weights_of(module), time.monotonic()
             record.buffers[step] = {name: buffer.cpu().clone() for name, buffer in module.named_buffers()}
@@ -184,13 +189,15 @@ def assert_one_model(*records):
     """Bit-identical weights, equal rates and equal epochs at every step that two peers both saw."""
     first = records[0]
     for other in records[1:]:
-        shared = sorted(first.weights.keys() & other.weights.keys())
-        assert len(shared) > 1
-        assert [step for step in shared if not torch.equal(first.weights[step], other.weights[step])] == []
+        ours, theirs = first.shared or first.weights, other.shared or other.weights
+        common = sorted(ours.keys() & theirs.keys())
+        assert len(common) > 1
+        assert [step for step in common if not torch.equal(ours[step], theirs[step])] == []
+        assert first.end != other.end or torch.equal(first.weights[first.end], other.weights[other.end])
         for step in first.rates.keys() & other.rates.keys():
             assert (first.rates[step], first.epochs[step]) == (other.rates[step], other.epochs[step])
     assert not torch.equal(first.weights[first.start], first.weights[first.end])
-    assert not any(record.said("uses the swarm's values") or record.stats.repairs for record in records)
+    assert not any(record.said("the same schedule") or record.stats.repairs for record in records)
 
 
 def replay(model, records, clip=None, change=None):

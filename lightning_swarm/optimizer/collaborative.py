@@ -30,30 +30,45 @@ Call = tuple[str, int, list[int | float]]
 
 @dataclass(frozen=True)
 class Update:
-    """A decided step."""
+    """A step that is ready to be taken."""
 
-    decision: Decision
+    report: Report
+    """Describes the gradient."""
     metrics: dict[str, float]
     calls: list[Call]
     reconcile: bool
 
 
+Step = Callable[[Optimizer, Update], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    target_batch_size: int
+    codec: CodecName
+    reconcile_every: int
+    in_place: bool
+
+
 class CollaborativeOptimizer:
+    """The exact algorithm, in which each step waits for its round."""
+
     layout: Layout
 
-    def __init__(
-        self, rounds: Rounds, scaling: LossScaling, target_batch_size: int, codec: CodecName, *, in_place: bool
-    ) -> None:
+    def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe) -> None:
         self.tally = Tally()
         self.means = Means()
         self.calls: list[Call] = []
         self.started = False
         """Whether this peer has run a batch for the open step."""
+        self.settled = True
+        """Whether this peer has the weights of the swarm's current step, and no round under way."""
         self._rounds = rounds
         self._scaling = scaling
-        self._target = target_batch_size
-        self._packer = Packer(rounds, codec)
-        self._in_place = in_place
+        self._target = recipe.target_batch_size
+        self._reconcile_every = recipe.reconcile_every
+        self._packer = Packer(rounds, recipe.codec)
+        self._in_place = recipe.in_place
         self._accumulator = Accumulator([])
         self._collected: list[tuple[int, list[Tensor | None], float]] = []
         self._weights: dict[str, float] = {}
@@ -115,41 +130,38 @@ class CollaborativeOptimizer:
         rounds = self._rounds
         return rounds.team.lead(lambda: rounds.swarm.plainly_wants_more((step, WORK), self.tally.samples))
 
-    def poll(self, step: int, reconcile: Callable[[], bool]) -> Update | Turn:
-        """Wait until the step is decided, wants another batch (MORE), or this peer needs a download (OUTDATED)."""
-        outcome = self._rounds.take_part(
-            (step, WORK), lambda: self._offer(reconcile()), self.tally.samples, self.tally.pace
-        )
+    def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | Turn:
+        """Wait until the step is ready, wants another batch (MORE), or this peer needs a download (OUTDATED).
+
+        `at_milestone` says whether peers must hold one state after this step, as for validation.
+        """
+
+        def offer() -> Offer:
+            return self._offer(self._report(self._reconciles_after(step, at_milestone)))
+
+        with self._rounds.serving():
+            outcome = self._rounds.take_part((step, WORK), offer, self.tally.samples, self.tally.pace)
         if outcome is Turn.MORE:
             return outcome
-        if isinstance(outcome, Decision) and outcome.plan.report.terms == self.layout.terms:
-            return self._read(outcome)
-        if not isinstance(outcome, Turn):
-            terms = outcome.terms if isinstance(outcome, Rejection) else outcome.plan.report.terms
-            problem = f"this peer no longer trains what the swarm trains: {self.layout.difference(terms)}"
-            if self.started:
-                raise SwarmMismatchError(
-                    f"At step {step}, {problem}. Nothing of it was averaged. "
-                    "Make changes on every peer, from global_step or current_epoch."
-                )
-            # A peer that ran no batch may just have missed a change that training_step makes.
-            log.warning(f"Swarm: at step {step}, {problem}. It takes over the swarm's state.")
-        self._rounds.give_up_state()
-        return Turn.OUTDATED
+        if not isinstance(outcome, Decision) or outcome.plan.report.terms != self.layout.terms:
+            return self._part_ways(step, self.layout, outcome, saw_changes=self.started)
+        update = self._read(outcome.plan.report)
+        self._impose_rates(outcome)
+        return update
 
-    def apply(self, update: Update, step: Callable[[Optimizer], None]) -> None:
-        """Call `step` for each optimizer that any peer stepped, with the swarm's mean gradient in place."""
-        report = update.decision.plan.report
-        if update.decision.merged:
+    def apply(self, update: Update, step: Step) -> bool:
+        """Take the step. False if this peer has turned out to need a download."""
+        decision = self._rounds.last_merge
+        assert decision is not None
+        if decision.merged:
             self._packer.commit(self._accumulator.vector)
         self._packer.read_result(self._accumulator.vector)
-        self._scaling.gradients_are_scaled = False
-        for index, optimizer in enumerate(self.layout.optimizers):
-            if weight := report.sums.get(str(index)):
-                with self._accumulator.as_gradients(index, report.flags, self._target / weight):
-                    step(optimizer)
-        self._scaling.gradients_are_scaled = True
-        self._close_step(None if update.decision.merged else REFUSED if update.decision.refused else LATE)
+        self._step_optimizers(update, step)
+        self._close_step(fate(decision))
+        return True
+
+    def leave(self) -> None:
+        """An epoch ends here. If that is between two milestones, so does training."""
 
     def discard(self) -> None:
         self._packer.forget()
@@ -160,7 +172,20 @@ class CollaborativeOptimizer:
         self._accumulator.clear()
         self.means, self.calls, self._weights, self.started = Means(), [], {}, False
 
-    def _offer(self, reconcile: bool) -> Offer:
+    def _reconciles_after(self, step: int, at_milestone: Callable[[], bool]) -> bool:
+        return (step + 1) % self._reconcile_every == 0 or at_milestone()
+
+    def _step_optimizers(self, update: Update, step: Step) -> None:
+        """Call `step` for each optimizer that has a gradient, with the mean in place."""
+        self._scaling.gradients_are_scaled = False
+        for index, optimizer in enumerate(self.layout.optimizers):
+            if weight := update.report.sums.get(str(index)):
+                with self._accumulator.as_gradients(index, update.report.flags, self._target / weight):
+                    step(optimizer, update)
+        self._scaling.gradients_are_scaled = True
+
+    def _report(self, reconcile: bool) -> Report:
+        """Describe the open step for all ranks, and leave the sum of their gradients on the leader."""
         team, vector = self._rounds.team, self._accumulator.vector
         own = Report(
             terms=self.layout.terms,
@@ -180,15 +205,44 @@ class CollaborativeOptimizer:
             team.move_to_leader(vector)
         if team.size > 1:
             own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
-        return self._packer.offer(replace(own, samples=self.tally.samples), vector if self.tally.samples else None)
+        return replace(own, samples=self.tally.samples)
 
-    def _read(self, decision: Decision) -> Update:
-        report = decision.plan.report
-        rates, calls = unpack(report.note, tuple[Rates, list[Call]])
-        if (difference := impose_rates(self.layout.optimizers, rates)) and not self._told_of_rates:
+    def _offer(self, report: Report, *, final: bool = False) -> Offer:
+        return self._packer.offer(report, self._accumulator.vector if report.samples else None, final=final)
+
+    def _read(self, report: Report) -> Update:
+        return Update(report, read_means(report.sums), read_note(report)[1], bool(report.flags[-1]))
+
+    def _impose_rates(self, decision: Decision) -> None:
+        difference = impose_rates(self.layout.optimizers, read_note(decision.plan.report)[0])
+        if difference and not self._told_of_rates:
             self._told_of_rates = True
             log.warning(
                 f"Swarm: at step {decision.plan.head.key[0]}, {difference}. This peer uses the swarm's values, so the "
                 "model stays one. Give every peer the same schedule, limits and samples_per_epoch."
             )
-        return Update(decision, read_means(report.sums), calls, bool(report.flags[-1]))
+
+    def _part_ways(self, step: int, layout: Layout, outcome: Decision | Rejection | Turn, *, saw_changes: bool) -> Turn:
+        """This peer cannot follow a round. One that ran no batch may just have missed a change in training_step."""
+        if not isinstance(outcome, Turn):
+            terms = outcome.terms if isinstance(outcome, Rejection) else outcome.plan.report.terms
+            problem = f"this peer no longer trains what the swarm trains: {layout.difference(terms)}"
+            if saw_changes:
+                raise SwarmMismatchError(
+                    f"At step {step}, {problem}. Nothing of it was averaged. "
+                    "Make changes on every peer, from global_step or current_epoch."
+                )
+            log.warning(f"Swarm: at step {step}, {problem}. It takes over the swarm's state.")
+        self._rounds.give_up_state()
+        return Turn.OUTDATED
+
+
+def read_note(report: Report) -> tuple[Rates, list[Call]]:
+    return unpack(report.note, tuple[Rates, list[Call]])
+
+
+def fate(outcome: Decision | Turn) -> str | None:
+    """Why the work that this peer brought to a round was dropped, if it was."""
+    if not isinstance(outcome, Decision):
+        return LATE
+    return None if outcome.merged else REFUSED if outcome.refused else LATE

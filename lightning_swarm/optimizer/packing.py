@@ -1,6 +1,5 @@
 """A vector on its way into a round: measured, and encoded if there is a codec."""
 
-
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -28,18 +27,23 @@ class Packer:
         if self._feedback:
             self._feedback.forget()
 
+    def fade(self, factor: float) -> None:
+        if self._feedback:
+            self._feedback.residual.mul_(factor)
+
     def offer(self, report: Report, vector: Tensor | None, *, final: bool = False) -> Offer:
         """`vector` is None if no round will read it. After a `final` offer, it is free for other use."""
         self._rows = None
         if not self._leads:
             return Offer(report)
-        if not final and not self._rounds.swarm.has_company:
+        if alone := not self._rounds.swarm.has_company:
             self.forget()
-            return Offer(report, solo=True)
-        report = replace(report, codec=self._codec)
+            if not final:
+                return Offer(report, solo=True)
+        report = replace(report, codec="none" if alone else self._codec)
         if vector is None:
             return Offer(report)
-        if self._feedback is None:
+        if alone or self._feedback is None:
             return Offer(replace(report, norm=norm_of(vector)), to_host(vector, copy=True) if final else vector)
         norm = norm_of(vector) + norm_of(self._feedback.residual)
         rows = self._rows = self._feedback.encode(vector)

@@ -61,16 +61,16 @@ class Reconciler:
     def reconcile(self, step: int, samples: int, copies: Module) -> None:
         """`samples` counts all that this peer has merged so far. Its buffers weigh as much as the new ones.
 
-        `copies` holds models derived from the module, such as a moving average, which inherit its buffers' differences.
+        `copies` holds models derived from the module, such as a moving average, which inherit its differences.
         """
         weight, self._samples_before = max(1, samples - self._samples_before), samples
-        buffers, copied_buffers = _buffers(self._module), _buffers(copies)
-        self._rounds.team.broadcast([*buffers.values(), *copied_buffers.values()])
+        buffers, derived = _buffers(self._module), _buffers(copies) | dict(copies.named_parameters())
+        self._rounds.team.broadcast([*buffers.values(), *derived.values()])
         if self._rounds.peers > 1:
             if not self._compare((step, RECONCILE), buffers, dict(self._module.named_parameters()), weight):
                 self._rounds.give_up_state()
-            if copied_buffers:
-                self._compare((step, RECONCILE_COPIES), copied_buffers, {}, weight)
+            if derived:
+                self._compare((step, RECONCILE_COPIES), derived, {}, weight)
         self.remember_buffers()
 
     def _compare(self, key: Key, buffers: dict[str, Tensor], parameters: dict[str, Tensor], weight: int) -> bool:

@@ -1,6 +1,7 @@
 """The swarm's rounds, as every rank of a peer sees them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +14,9 @@ from lightning_swarm.optimizer.team import Team
 from lightning_swarm.swarm.codecs import CODECS
 from lightning_swarm.swarm.history import Entry
 from lightning_swarm.swarm.member import Offer
-from lightning_swarm.swarm.messages import Key, Pace, Plan, Share, tag
+from lightning_swarm.swarm.messages import WORK, Key, Pace, Plan, Share, tag
 from lightning_swarm.swarm.staging import copy_in_pieces
-from lightning_swarm.swarm.swarm import Rejection, Swarm, Turn
+from lightning_swarm.swarm.swarm import Capture, Rejection, Swarm, Turn
 
 # The rounds that may follow a step, in order. The next step's round, WORK, comes last.
 # Reconciling takes up to four: to compare, to average small and large tensors, and to copy.
@@ -28,7 +29,6 @@ class Decision:
     merged: bool
     """Whether this peer's report is part of the result."""
     refused: bool
-    peers: int
 
 
 class Rounds:
@@ -38,10 +38,27 @@ class Rounds:
         self.team = team
         self.outdated = False
         self.peers = 0
-        """As of the last decision."""
-        self.absorb: Callable[[Decision], object] = lambda _: None
+        """As of the last question to the swarm."""
+        self.last_merge: Decision | None = None
+        """The latest round that merged work."""
+        self.capture: Capture | None = None
+        self.absorb: Callable[[Decision], object] = lambda _: self.give_up_state()
         """Gets the merges that are decided ahead of a round which this peer waits for."""
         self._entry: Entry | None = None
+
+    @property
+    def alone(self) -> bool:
+        """Whether this peer is the only member, and had the last merge to itself."""
+        return self.peers <= 1 and (self.last_merge is None or len(self.last_merge.plan.shares) == 1)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Let joiners have the state, which has to be the one after the last decision."""
+        self.swarm.capture = self.capture
+        try:
+            yield
+        finally:
+            self.swarm.capture = None
 
     def take_part(
         self,
@@ -85,17 +102,19 @@ class Rounds:
 
     def give_up_state(self) -> None:
         self.team.lead(self.swarm.give_up_state)
-        self.outdated = True
+        self.outdated, self.last_merge = True, None
 
     def _ask(self, question: Callable[[], Any]) -> Any:
-        def ask() -> Any:
+        def ask() -> tuple[Any, int]:
             outcome = question()
-            if not isinstance(outcome, Entry):
-                return outcome
-            self._entry, plan, own = outcome, outcome.plan, tag(self.swarm.name)
-            return Decision(plan, own in plan.shares, own in plan.refused, len(self.swarm.members))
+            if isinstance(outcome, Entry):
+                self._entry, plan, own = outcome, outcome.plan, tag(self.swarm.name)
+                outcome = Decision(plan, own in plan.shares, own in plan.refused)
+            return outcome, len(self.swarm.members)
 
-        outcome = self.team.lead(ask)
-        self.outdated |= outcome is Turn.OUTDATED
-        self.peers = outcome.peers if isinstance(outcome, Decision) else self.peers
+        outcome, self.peers = self.team.lead(ask)
+        if outcome is Turn.OUTDATED:
+            self.outdated, self.last_merge = True, None
+        elif isinstance(outcome, Decision) and outcome.plan.head.key[1] == WORK:
+            self.last_merge = outcome
         return outcome

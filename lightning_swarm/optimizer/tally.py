@@ -1,6 +1,7 @@
 """Accounting for every batch that this peer runs."""
 
 from collections import Counter, deque
+from dataclasses import dataclass
 from statistics import median_low
 
 from lightning_swarm.errors import SwarmError, log
@@ -15,6 +16,15 @@ _EXPLANATIONS = {
     OUTDATED: "it was computed on weights that the swarm has replaced",
     REFUSED: "the swarm refused the update that it was part of",
 }
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: int = 0
+    samples: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.batches + other.batches, self.samples + other.samples)
 
 
 class Tally:
@@ -54,11 +64,19 @@ class Tally:
                 f"A batch that was not finite has cost all of this step's batches {self._spoilt_steps} times in a row. "
                 "Switch reuse_grad_buffers off, and it will cost only itself."
             )
-        if dropped_as:
-            self._drop(dropped_as, self.batches)
-        else:
-            self.merged_samples += self.samples
+        self.account(self.hand_over(), dropped_as)
+
+    def hand_over(self) -> Work:
+        """End the open step, and leave it to the caller to `account` for its work."""
+        work = Work(self.batches, self.samples)
         self.samples = self.batches = 0
+        return work
+
+    def account(self, work: Work, dropped_as: str | None, *, quietly: bool = False) -> None:
+        if dropped_as:
+            self._drop(dropped_as, work.batches, quietly=quietly)
+        else:
+            self.merged_samples += work.samples
 
     def _drop(self, reason: str, batches: int, *, quietly: bool = False) -> None:
         if batches:

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_swarm.errors import SwarmError, printable
 from lightning_swarm.optimizer import recompute
+from lightning_swarm.optimizer.shared import SharedWeights
 from lightning_swarm.optimizer.team import Team
 from lightning_swarm.strategy.clock import Clock
 from lightning_swarm.strategy.data import BatchStream, reseed
@@ -34,6 +35,7 @@ class Fit:
         self.clock = clock
         self.loops = Loops(trainer)
         self.optimization = Optimization(self.loops, settings)
+        self.shared = SharedWeights(trainer.lightning_module, on_host=settings.optimizer.offload_optimizer)
         self.patches = Patches()
         self.resumed = False
         self.has_data = False
@@ -110,6 +112,8 @@ class Fit:
             "optimization": self.optimization.describe(),
             "plateau_steps": self._plateau_steps(),
         }
+        if self.settings.algorithm:
+            checkpoint[CHECKPOINT_KEY]["outer"] = self.shared.state_dict()
 
     def load_clock(self, checkpoint: Mapping[str, Any]) -> None:
         """Runs before `configure_optimizers`, which may ask how long the run is."""
@@ -131,6 +135,8 @@ class Fit:
         if CHECKPOINT_KEY in checkpoint:
             self.loops.start_at(self.clock, in_epoch=False)
             self.optimization.restore(checkpoint[CHECKPOINT_KEY]["optimization"], checkpoint, reconfigure=False)
+            if self.settings.algorithm and (outer := checkpoint[CHECKPOINT_KEY].get("outer")):
+                self.shared.load_state_dict(outer)
             checkpoint["lr_schedulers"] = []  # Lightning would load them again, by position.
             for index, value in checkpoint[CHECKPOINT_KEY]["plateau_steps"]:
                 scheduler = self._trainer.lr_scheduler_configs[index].scheduler

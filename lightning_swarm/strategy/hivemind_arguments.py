@@ -9,19 +9,15 @@ from lightning_swarm.strategy.options import OptimizerOptions
 from lightning_swarm.transport.engine import compression
 
 _OWN_OPTIMIZER = "return the optimizer and its scheduler from configure_optimizers, as in plain Lightning"
-_NO_OVERLAP = 'each step waits for its exchange. Raise target_batch_size or set grad_compression="fp16" to wait less'
 REFUSED = {
     "dht": "the strategy runs its own DHT node. Pass the node's address as initial_peers",
     "optimizer": _OWN_OPTIMIZER,
     "params": _OWN_OPTIMIZER,
     "scheduler": _OWN_OPTIMIZER,
     "scheduler_fn": _OWN_OPTIMIZER,
-    "delay_grad_averaging": _NO_OVERLAP,
-    "delay_optimizer_step": _NO_OVERLAP,
     "delay_state_averaging": "equal parameters cost no transfer. Raise average_state_every to compare them less often",
-    "use_local_updates": "every step applies the exact mean gradient. Raise target_batch_size to communicate less",
     "auxiliary": "every peer trains. For a meeting point without a model, run lightning-swarm seed",
-    "grad_averager_factory": 'the exchange is built in. Set grad_compression="fp16" to send less',
+    "grad_averager_factory": 'the exchange is built in. Set grad_compression="4bit" to send less',
     "load_state_compression": "a joiner needs the exact state, or it would drift. Leave it out",
     "average_opt_statistics": "peers apply the same updates, so their optimizer states are equal. Leave it out",
     "extra_tensors": "a module's buffers are shared already. Register these tensors with register_buffer",

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from lightning_swarm.optimizer import eight_bit
 from lightning_swarm.strategy import checks
+from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.changes import Change
 from lightning_swarm.swarm.messages import CodecName
 from lightning_swarm.swarm.rules import Rules
@@ -49,6 +50,9 @@ class OptimizerOptions:
         offload_optimizer: Keep the optimizer's state in host memory, and compute updates there.
         reuse_grad_buffers: Sum fp32 gradients in `.grad`, which saves a copy of the trained parameters. A batch that
             is not finite then costs all of this peer's batches in that step.
+        delay_grad_averaging: Run the next step's batches while a gradient travels, and apply it one step late.
+        delay_optimizer_step: The same switch.
+        use_local_updates: Step on this peer's own gradients, and average the weights after each step.
     """
 
     average_state_every: int = 10
@@ -60,10 +64,14 @@ class OptimizerOptions:
     shutdown_timeout: float = Rules.shutdown_timeout
     offload_optimizer: bool = False
     reuse_grad_buffers: bool = False
+    delay_grad_averaging: bool = False
+    delay_optimizer_step: bool = False
+    use_local_updates: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("offload_optimizer", "reuse_grad_buffers"):  # None is hivemind's way to leave them unset.
-            checks.store(self, **{name: getattr(self, name) is not None and checks.flag(name, getattr(self, name))})
+        for name in [each.name for each in fields(self) if each.default is False]:
+            value = getattr(self, name)
+            checks.store(self, **{name: value is not None and checks.flag(name, value)})  # To hivemind, None is unset.
         checks.store(self, average_state_every=checks.count("average_state_every", self.average_state_every))
         _check_times(self)
         for inner, outer in _NESTED_TIMEOUTS:
@@ -73,6 +81,10 @@ class OptimizerOptions:
                     f"{inner} must not be above {outer}, but they are {part:g} and {whole:g}. "
                     f"Lower {inner}, or leave {outer} unset."
                 )
+
+    @property
+    def delayed(self) -> bool:
+        return self.delay_grad_averaging or self.delay_optimizer_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +163,7 @@ class Settings:
     starting_peers: int
     samples_per_epoch: int | None
     batch_size: int | None
+    algorithm: DiLoCo | None
     grad_codec: CodecName
     state_codec: CodecName
     optimizer: OptimizerOptions
@@ -164,6 +177,7 @@ class Settings:
         """What all peers of a run must agree on."""
         return {
             "target_batch_size": str(self.target_batch_size),
+            "the algorithm": str(self.algorithm or ("delayed" if self.optimizer.delayed else "exact")),
             "grad_compression": self.grad_codec,
             "state_averaging_compression": self.state_codec,
         }
@@ -171,10 +185,15 @@ class Settings:
     @property
     def rules(self) -> Rules:
         given = vars(self) | vars(self.optimizer) | vars(self.network)
+        if self.algorithm:
+            given |= {"overlap_from": self.algorithm.warmup_steps, "span": self.algorithm.sync_every}
+        elif self.optimizer.delayed:
+            given["overlap_from"] = 0
         return Rules(**{each.name: given[each.name] for each in fields(Rules) if given.get(each.name) is not None})
 
 
-def codec(name: str, value: Any, choices: Sequence[CodecName] = ("fp16", "8bit", "4bit")) -> CodecName:
+def codec(name: str, value: Any) -> CodecName:
+    choices: Sequence[CodecName] = ("fp16", "8bit", "4bit")
     chosen = value
     while isinstance(chosen, compression.SizeAdaptiveCompression | compression.RoleAdaptiveCompression):
         by_size = isinstance(chosen, compression.SizeAdaptiveCompression)

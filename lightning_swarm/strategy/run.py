@@ -40,7 +40,7 @@ class Run:
         rules = replace(settings.rules, max_bytes=max_state_bytes(self._trainer))
         self._swarm = Swarm(self._endpoint, rules, self._check_interrupt)
         self._rounds = Rounds(self._swarm, fit.team)
-        self._snapshots = Snapshots(self._trainer, fit.clock, fit.optimization, self._rounds)
+        self._snapshots = Snapshots(fit, self._rounds)
         self._patches = Patches()
         self._steps = Steps(fit, self._rounds, self._snapshots.capture, self._patches)
         self._downloads = 0
@@ -61,6 +61,7 @@ class Run:
             peers=len(self._swarm.members) if connected else self._rounds.peers,
             samples=tally.merged_samples,
             total_samples=self._fit.clock.samples,
+            merged_step=self._swarm.applied.steps if connected else self._fit.clock.step,
             dropped_batches=dict(tally.dropped),
             refused_updates={peer: dict(each) for peer, each in self._swarm.peer.news.refused.items()}
             if connected
@@ -234,13 +235,17 @@ class Run:
     def _validate(self, validate: Callable[[], Any]) -> Any:
         # A peer that is catching up has the swarm's result already. One batch lets the hooks see something.
         behind = self._fit.team.lead(lambda: self._swarm.is_decided((self._fit.clock.step, VALIDATION)))
-        with self._fit.loops.validating_one_batch() if behind else contextlib.nullcontext():
+        with (
+            self._steps.agreed_weights(),
+            self._fit.loops.validating_one_batch() if behind else contextlib.nullcontext(),
+        ):
             results = validate()
         self._agree_on_stopping()
         return results
 
     def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
         if not self._overtaken:
+            self._steps.optimizer.leave()
             end_epoch()
             self._agree_on_stopping()
 
@@ -248,11 +253,9 @@ class Run:
         team, means = self._fit.team, Means()
         if self._fit.clock.position == 0:
             self._fit.plateaus_due.add("epoch")
-        if (
-            team.size == 1
-            and len(self._swarm.members) == 1
-            and not self._swarm.is_decided((self._fit.clock.step, phase))
-        ):
+        alone = team.size == 1 and len(self._swarm.members) == 1
+        # A peer takes part in one round at a time, so one that validates or stops between two merges pools nothing.
+        if not self._steps.optimizer.settled or (alone and not self._swarm.is_decided((self._fit.clock.step, phase))):
             return
         for name, value, weight in self._steps.logged.epoch_values():
             means.add(name, value, weight)

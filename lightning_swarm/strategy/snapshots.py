@@ -14,8 +14,7 @@ from torch.nn import Module, ModuleDict
 from lightning_swarm.errors import log, printable
 from lightning_swarm.optimizer import tree, weights
 from lightning_swarm.optimizer.rounds import Rounds
-from lightning_swarm.strategy.clock import Clock
-from lightning_swarm.strategy.optimization import Optimization
+from lightning_swarm.strategy.fit import Fit
 
 State = dict[str, Any]
 
@@ -44,25 +43,18 @@ def max_state_bytes(trainer: Any) -> int:
 
 
 class Snapshots:
-    def __init__(self, trainer: Any, clock: Clock, optimization: Optimization, rounds: Rounds) -> None:
-        self._trainer = trainer
-        self._module = trainer.lightning_module
-        self._clock = clock
-        self._optimization = optimization
+    def __init__(self, fit: Fit, rounds: Rounds) -> None:
+        self._trainer = fit.loops.trainer
+        self._module = self._trainer.lightning_module
+        self._clock = fit.clock
+        self._optimization = fit.optimization
+        self._shared = fit.shared
         self._rounds = rounds
         self._told_of: set[str] = set()
 
     def capture(self, have: Collection[bytes]) -> list[np.ndarray]:
-        blobs, left_out = tree.flatten(
-            {
-                "clock": asdict(self._clock),
-                "weights": weights.read_weights(self._module, have),
-                "optimization": self._optimization.describe(),
-                **self._optimization.states(),
-                "callback_models": {key: each.state_dict() for key, each in callback_models(self._trainer).items()},
-                "callbacks": {key: callback.state_dict() for key, callback in self._shared_callbacks().items()},
-            }
-        )
+        with self._shared.in_module():
+            blobs, left_out = tree.flatten(self._state(have))
         for key in set(left_out) - self._told_of:
             self._told_of.add(key)
             log.warning(
@@ -89,6 +81,7 @@ class Snapshots:
 
     def load(self, state: State, *, reconfigure: bool) -> None:
         weights.load_weights(self._module, state["weights"])
+        self._shared.load_state_dict(state["outer"])
         self._optimization.restore(state["optimization"], state, reconfigure=reconfigure)
         for key, model in callback_models(self._trainer).items():
             if key in state["callback_models"]:
@@ -97,6 +90,17 @@ class Snapshots:
             if state["callbacks"].get(key):
                 # A copy, since callbacks keep and change what they are given, and the state may be loaded again.
                 callback.load_state_dict(callback.state_dict() | copy.deepcopy(state["callbacks"][key]))
+
+    def _state(self, have: Collection[bytes]) -> State:
+        return {
+            "clock": asdict(self._clock),
+            "weights": weights.read_weights(self._module, have),
+            "outer": self._shared.state_dict(),
+            "optimization": self._optimization.describe(),
+            **self._optimization.states(),
+            "callback_models": {key: each.state_dict() for key, each in callback_models(self._trainer).items()},
+            "callbacks": {key: callback.state_dict() for key, callback in self._shared_callbacks().items()},
+        }
 
     def _shared_callbacks(self) -> dict[str, Callback]:
         """Checkpoint paths and elapsed time belong to one machine."""

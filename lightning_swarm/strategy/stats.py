@@ -11,6 +11,8 @@ class SwarmStats:
     """This peer's samples that went into steps, in this `fit`."""
     total_samples: int = 0
     """The samples in all steps of the run so far."""
+    merged_step: int = 0
+    """The step that the shared weights have reached. Where rounds overlap training, `global_step` is ahead."""
     dropped_batches: dict[str, int] = field(default_factory=dict)
     """By reason: "not finite", "late", "outdated" or "refused"."""
     refused_updates: dict[str, dict[str, int]] = field(default_factory=dict)

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Update
+from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Recipe, Update
+from lightning_swarm.optimizer.delayed import DelayedOptimizer
+from lightning_swarm.optimizer.diloco import DiLoCoOptimizer
 from lightning_swarm.optimizer.layout import Layout
 from lightning_swarm.optimizer.offload import on_host
 from lightning_swarm.optimizer.reconcile import Reconciler
@@ -39,14 +41,11 @@ class Steps:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scaling = LossScaling(scaler, trainer.strategy.root_device)
         self._automatic = trainer.lightning_module.automatic_optimization
-        in_place = settings.optimizer.reuse_grad_buffers
-        if in_place and not self._automatic:
+        if settings.optimizer.reuse_grad_buffers and not self._automatic:
             raise SwarmError(
                 "reuse_grad_buffers cannot work with manual optimization, where zero_grad would clear the sum."
             )
-        self.optimizer = CollaborativeOptimizer(
-            rounds, scaling, settings.target_batch_size, settings.grad_codec, in_place=in_place
-        )
+        self.optimizer = _make_optimizer(fit, rounds, scaling)
         self.reconciler = Reconciler(trainer.lightning_module, rounds, settings.state_codec)
         self.logged = LoggedValues(trainer, patches)
         self.stepped = True
@@ -55,6 +54,7 @@ class Steps:
         self._trainer = trainer
         self._rounds = rounds
         self._capture = capture
+        rounds.capture = self._capture_between_batches
         self._deferred = DeferredCalls(trainer)
         self._applying = False
         self._batch_began = 0.0
@@ -75,6 +75,10 @@ class Steps:
         self._deferred.release()
         self.optimizer.discard()
 
+    def agreed_weights(self) -> contextlib.AbstractContextManager[None]:
+        """For validation and checkpoints. A lone peer has nobody to agree with, and its own weights are newer."""
+        return contextlib.nullcontext() if self._rounds.alone else self._fit.shared.in_module()
+
     def optimize(self, train: Callable[[], Outputs]) -> Outputs:
         """Stands in for Lightning's handling of a batch. `train` runs `training_step` and its backward pass."""
         optimization, outputs = self._fit.optimization, None
@@ -94,7 +98,8 @@ class Steps:
         if isinstance(turn, Update):
             with optimization.as_at_last_refresh():
                 self._apply(turn)
-            self._finish(turn)
+            if self.stepped:
+                self._finish(turn)
             if outputs is None and _LOSS in turn.metrics:
                 outputs = {"loss": self._loss(turn)}
         return outputs or {}
@@ -132,20 +137,12 @@ class Steps:
         return outputs
 
     def _poll(self) -> Update | Turn:
-        self._rounds.swarm.capture = self._capture_between_batches
-        try:
-            return self.optimizer.poll(self._fit.clock.step, self._ends_with_reconciling)
-        finally:
-            self._rounds.swarm.capture = None
+        return self.optimizer.poll(self._fit.clock.step, self._at_milestone)
 
-    def _ends_with_reconciling(self) -> bool:
-        fit, clock = self._fit, self._fit.clock
-        return (
-            (clock.step + 1) % fit.settings.optimizer.average_state_every == 0
-            or clock.step + 1 == self._trainer.max_steps
-            or clock.in_last_step_of_epoch
-            or fit.loops.validates_after(clock)
-        )
+    def _at_milestone(self) -> bool:
+        clock = self._fit.clock
+        ends_run = clock.step + 1 == self._trainer.max_steps
+        return ends_run or clock.in_last_step_of_epoch or self._fit.loops.validates_after(clock)
 
     def _capture_between_batches(self, have: Collection[bytes]) -> list[np.ndarray]:
         with self._deferred.released():
@@ -159,7 +156,7 @@ class Steps:
         try:
             if self._automatic:
                 fit.loops.zero_grad(self.optimizer.layout.optimizers[0])
-            self.optimizer.apply(update, lambda optimizer: self._step(optimizer, update))
+            self.stepped = self.optimizer.apply(update, self._step)
         finally:
             self._applying = False
         fit.optimization.bindings.accept_rates()
@@ -183,16 +180,17 @@ class Steps:
         self._fit.loops.call_optimizer_step_hook(closure)
 
     def _finish(self, update: Update) -> None:
-        fit, plan, rounds = self._fit, update.decision.plan, self._rounds
-        fit.clock.tick(plan.head.samples)
+        fit, rounds, before = self._fit, self._rounds, self._fit.clock.samples
+        plan = rounds.last_merge.plan if rounds.last_merge else None
+        fit.clock.tick(plan.head.samples if plan else before)
         fit.loops.set_global_step(fit.clock.step)
         if update.reconcile:
             self.reconciler.reconcile(
                 fit.clock.step, self.optimizer.tally.merged_samples, callback_models(self._trainer)
             )
-        if fit.settings.verbose and rounds.team.rank == 0:
+        if fit.settings.verbose and rounds.team.rank == 0 and plan and plan.head.samples != before:
             log.info(
-                f"Swarm: step {fit.clock.step}, {plan.report.samples} samples from {len(plan.sources)} peers, "
+                f"Swarm: step {plan.head.steps}, {plan.report.samples} samples from {len(plan.sources)} peers, "
                 f"{plan.shares.get(tag(rounds.swarm.name), 0)} of them from this one."
             )
 
@@ -232,5 +230,20 @@ class Steps:
     def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self.optimizer.started:
             self._fit.optimization.refresh()
-        with self._fit.optimization.as_at_last_refresh(), self._deferred.released():
+        with self._fit.optimization.as_at_last_refresh(), self._deferred.released(), self.agreed_weights():
             save(*args, **kwargs)
+
+
+def _make_optimizer(fit: Fit, rounds: Rounds, scaling: LossScaling) -> CollaborativeOptimizer:
+    settings = fit.settings
+    recipe = Recipe(
+        target_batch_size=settings.target_batch_size,
+        codec=settings.grad_codec,
+        reconcile_every=settings.optimizer.average_state_every,
+        in_place=settings.optimizer.reuse_grad_buffers,
+    )
+    if settings.algorithm:
+        return DiLoCoOptimizer(rounds, scaling, recipe, settings.algorithm.recipe, fit.shared)
+    if settings.optimizer.delayed:
+        return DelayedOptimizer(rounds, scaling, recipe, first_step=0)
+    return CollaborativeOptimizer(rounds, scaling, recipe)

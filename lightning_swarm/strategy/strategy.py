@@ -23,6 +23,7 @@ from typing_extensions import override
 from lightning_swarm.optimizer.blueprint import optimizer_state
 from lightning_swarm.optimizer.team import Team
 from lightning_swarm.strategy import checks, hivemind_arguments, memory, options
+from lightning_swarm.strategy.algorithms import DiLoCo, choose_algorithm
 from lightning_swarm.strategy.changes import Change, check_changes
 from lightning_swarm.strategy.clock import Clock
 from lightning_swarm.strategy.devices import choose_environment, form_team
@@ -53,7 +54,7 @@ class SwarmStrategy(DDPStrategy):
         min_peers: No step is taken with fewer peers.
         samples_per_epoch: Unset, the length of the first peer's training set.
         batch_size: The samples in one local batch. Unset, it is read from every batch.
-        algorithm: Must be unset, which is exact gradient averaging.
+        algorithm: Unset, every step applies the exact mean gradient. `DiLoCo()` is for slow links.
         grad_compression: "fp16", "8bit", "4bit" or a hivemind compression. What is rounded away is sent later.
         state_averaging_compression: The same choices, for large buffers that differ between peers.
         optimizer_kwargs: How rounds run.
@@ -76,7 +77,7 @@ class SwarmStrategy(DDPStrategy):
         min_peers: int = 1,
         samples_per_epoch: int | None = None,
         batch_size: int | None = None,
-        algorithm: None = None,
+        algorithm: DiLoCo | dict[str, Any] | None = None,
         grad_compression: CompressionBase | str | None = None,
         state_averaging_compression: CompressionBase | str | None = None,
         optimizer_kwargs: OptimizerOptions | dict[str, Any] = OptimizerOptions(),  # noqa: B008, it is frozen
@@ -90,8 +91,7 @@ class SwarmStrategy(DDPStrategy):
         defaults = {name: each.default for name, each in inspect.signature(SwarmStrategy).parameters.items()}
         given = {name: value for name, value in locals().items() if name in defaults}
         optimizer = hivemind_arguments.sort_out(optimizer_kwargs, flat_optimizer_kwargs, given, defaults)
-        if algorithm is not None:
-            raise checks.bad_value("algorithm", "None, for exact gradient averaging", algorithm)
+        grad_codec = options.codec("grad_compression", given["grad_compression"])
         if not isinstance(given["run_id"], str):
             raise checks.bad_value("run_id", "text", given["run_id"])
         network, invite = checks.options("network", network, NetworkOptions), given_invite()
@@ -113,7 +113,10 @@ class SwarmStrategy(DDPStrategy):
             starting_peers=options.starting_peers(),
             samples_per_epoch=checks.optional_count("samples_per_epoch", samples_per_epoch),
             batch_size=checks.optional_count("batch_size", given["batch_size"]),
-            grad_codec=options.codec("grad_compression", given["grad_compression"]),
+            algorithm=choose_algorithm(
+                algorithm, local_updates=optimizer.use_local_updates, delayed=optimizer.delayed, grad_codec=grad_codec
+            ),
+            grad_codec=grad_codec,
             state_codec=options.codec("state_averaging_compression", given["state_averaging_compression"]),
             optimizer=optimizer,
             network=network,
@@ -147,6 +150,10 @@ class SwarmStrategy(DDPStrategy):
     @property
     def stats(self) -> SwarmStats:
         return self._run.stats if self._run else self._last_stats
+
+    def shared_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, the module holds the weights that all peers agree on. Under DiLoCo, it otherwise may not."""
+        return self._fit.shared.in_module() if self._fit else contextlib.nullcontext()
 
     @override
     def set_world_ranks(self) -> None:
