@@ -3,7 +3,7 @@
 import os
 import sys
 
-from harness import wait_until
+from harness import on, wait_until
 
 from lightning_swarm.cli.main import main
 
@@ -31,3 +31,15 @@ class Command:
         wait_until(lambda: text in self.output or not self.process.is_alive())
         assert text in self.output
         return self.output
+
+
+def training(peers, stop, swarm=(), **arguments):
+    """A peer that trains until the file `stop` exists. It makes the file `stepped` once it has a few steps."""
+
+    def look(trainer, _):
+        trainer.should_stop = stop.exists()
+        if trainer.global_step > 5:
+            stop.with_name("stepped").touch()
+
+    callbacks = [on("on_train_batch_end", look), *arguments.pop("callbacks", ())]
+    return peers.start({"target_batch_size": 64, **dict(swarm)}, callbacks=callbacks, max_steps=20000, **arguments)

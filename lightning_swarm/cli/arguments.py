@@ -30,6 +30,11 @@ def parse(argv: list[str]) -> dict[str, Any]:
     add("demo", "Train a small CNN on handwritten digits with three local peers, one of which joins late.")
     _launch(launch := add("launch", "Run several peers of a training script on this machine."))
     _seed(add("seed", "Run a meeting point and relay, which has no model and keeps its address.", _SECRETS))
+    _monitor(add("monitor", "Watch a swarm: its peers, their speeds, the loss and recent events.", _SECRETS))
+    _pull(add("pull", "Save a swarm's current weights to a file. This needs none of the model's code.", _SECRETS))
+    summary = "Check this machine's installation and devices, and its way to a swarm if an address is known."
+    _listening(doctor := add("doctor", summary, _SECRETS))
+    _visiting(doctor)
 
     given = vars(parser.parse_args(argv))
     if given["command"] == "launch" and not given["module"] and not Path(given["script"]).is_file():
@@ -57,6 +62,41 @@ def _seed(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--invite-file", type=Path, metavar="FILE", help="write the invite here, and do not print it")
     parser.add_argument("--initial-peers", metavar="ADDRESSES", help="other seed nodes of the same swarm")
+    _connecting(parser)
+
+
+def _monitor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print a line of JSON for each update")
+    parser.add_argument("--once", action="store_true", help="show the present state, and end")
+    parser.add_argument(
+        "--interval", type=_seconds, default=1.0, metavar="SECONDS", help="the time between updates (default: 1)"
+    )
+    _visiting(parser)
+
+
+def _pull(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, default="weights.pt", metavar="FILE", help="where to save (default: weights.pt)"
+    )
+    parser.add_argument("-f", "--force", action="store_true", help="replace the file if it exists")
+    parser.add_argument(
+        "--wait",
+        type=_seconds,
+        default=600.0,
+        metavar="SECONDS",
+        help="how long to keep asking members that are busy, as in validation (default: 600)",
+    )
+    _visiting(parser)
+
+
+def _visiting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "address",
+        nargs="*",
+        metavar="ADDRESS",
+        help="of any peer or seed node (default: those in SWARM_INVITE and INITIAL_PEERS)",
+    )
+    parser.add_argument("--run-id", help="which run (default: the invite's, or the only one there is)")
     _connecting(parser)
 
 

@@ -2,8 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lightning_swarm.errors import SwarmError
+from lightning_swarm.swarm.visitor import Visitor
+from lightning_swarm.transport.access import choose_access
+from lightning_swarm.transport.addresses import LOOPBACK
+from lightning_swarm.transport.invite import INVITE_VARIABLE, given_invite
+from lightning_swarm.transport.seed import running
+from lightning_swarm.transport.thread import NetworkThread
 
 
 @contextlib.contextmanager
@@ -18,3 +25,20 @@ def checking_options() -> Iterator[None]:
 def until_stopped() -> contextlib.AbstractContextManager[None]:
     """For a command whose normal end is Ctrl-C or SIGTERM."""
     return contextlib.suppress(KeyboardInterrupt, SystemExit)
+
+
+@contextlib.contextmanager
+def visiting(
+    address: list[str], run_id: str | None, secret_file: str | None, open: bool, connect_timeout: float
+) -> Iterator[tuple[Visitor, NetworkThread]]:
+    with checking_options():
+        access = choose_access(LOOPBACK, address, only_given=True, secret_file=secret_file, open=open)
+    if not access.initial_peers:
+        raise SwarmError(f"Which swarm? Set {INVITE_VARIABLE} to its invite, or give the address of one of its peers.")
+    # As a client it accepts no calls, and holds no part of the DHT that would vanish with it.
+    with running(replace(access, client_mode=True), connect_timeout) as (endpoint, thread):
+        yield Visitor(endpoint, run_to_visit(run_id), connect_timeout), thread
+
+
+def run_to_visit(run_id: str | None) -> str | None:
+    return invite.run_id if run_id is None and (invite := given_invite()) else run_id

@@ -1,13 +1,16 @@
-"""A module's weights and buffers, for a joiner. Frozen tensors that the joiner already holds are not sent."""
+"""A module's weights and buffers, for a joiner or a visitor. Frozen tensors that a joiner holds are not sent."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
-from lightning_swarm.errors import SwarmMismatchError
+from lightning_swarm.errors import SwarmError, SwarmMismatchError
 from lightning_swarm.optimizer.tree import as_bytes
 from lightning_swarm.swarm.spec import Spec
 from lightning_swarm.swarm.staging import copy_in_pieces, to_host
@@ -40,7 +43,11 @@ def read_weights(module: Module, have: Collection[bytes]) -> dict[str, Any]:
     # Parameters that a user's `state_dict` leaves out have to agree too.
     weights: dict[str, Any] = {"parameters": dict(module.named_parameters())}
     weights["tensors"] = describe_tensors(module)
-    weights["rest"] = _not_parameters(module)
+    state, names = module.state_dict(keep_vars=True), {id(each): name for name, each in module.named_parameters()}
+    weights["rest"] = {key: value for key, value in state.items() if id(value) not in names}
+    # What it takes to write the `state_dict` without the module.
+    weights["sources"] = {key: names.get(id(value)) for key, value in state.items()}
+    weights["versions"] = getattr(state, "_metadata", None)
     for name, digest in frozen_digests(module).items() if have else ():
         if digest in have:
             del weights["parameters"][name]
@@ -63,7 +70,30 @@ def load_weights(module: Module, weights: Mapping[str, Any]) -> None:
     module.load_state_dict(state, strict=False)
 
 
-def _not_parameters(module: Module) -> dict[str, Any]:
-    return {
-        name: value for name, value in module.state_dict(keep_vars=True).items() if not isinstance(value, Parameter)
-    }
+def as_state_dict(weights: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return the `state_dict` that `read_weights` saw, and the keys whose values could not travel."""
+    state: Any = OrderedDict()
+    try:
+        for key, parameter in weights["sources"].items():
+            if parameter is not None:
+                state[key] = weights["parameters"][parameter]
+            elif key in weights["rest"]:
+                state[key] = weights["rest"][key]
+        state._metadata = weights["versions"]
+    except (LookupError, TypeError, AttributeError):
+        raise SwarmError("A peer sent weights that cannot be read. Use one version everywhere.") from None
+    return state, [str(key) for key in weights["sources"] if key not in state]
+
+
+def blobs_under(part: Any, blobs: list[np.ndarray]) -> set[int]:
+    """The positions of the blobs that hold a part of what `tree.unflatten` made of them."""
+    positions = {blob.ctypes.data: position for position, blob in enumerate(blobs) if blob.size}
+
+    def walk(value: Any) -> Iterator[int]:
+        if isinstance(value, Tensor | np.ndarray) and (tensor := torch.as_tensor(value)).numel():
+            yield positions[tensor.data_ptr()]
+        elif isinstance(value, dict | list | tuple | set):
+            for item in value.items() if isinstance(value, dict) else value:
+                yield from walk(item)
+
+    return set(walk(part))

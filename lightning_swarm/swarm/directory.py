@@ -50,8 +50,22 @@ class Directory:
                 await self._endpoint.greet()
                 await asyncio.gather(self._sign_in(self._card), self._publish(self._card))
             if wanted():
-                guests, found = await asyncio.gather(self._sign_in(self._card), self._look())
-                yield self._note([*(guests.cards if guests else ()), *found])
+                yield await self.find()
+
+    async def find(self) -> list[str]:
+        guests, found = await asyncio.gather(self._sign_in(self._card), self._look())
+        return self._note([*(guests.cards if guests else ()), *found])
+
+    async def introductions(self) -> list[str]:
+        """Those whom an initial peer names. That is quicker than `find`, which may wait for departed peers."""
+        guests = await self._sign_in(self._card)
+        return self._note(guests.cards if guests else [])
+
+    async def runs(self) -> list[str]:
+        """The run ids that an initial peer knows of."""
+        guests = await self._sign_in(self._card)
+        # They travel as `ascii` writes them.
+        return [each[1:-1].encode().decode("unicode_escape", "replace") for each in (guests.run_ids if guests else ())]
 
     async def withdraw(self) -> None:
         with contextlib.suppress(asyncio.TimeoutError):

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_swarm.errors import SwarmError
 from lightning_swarm.swarm import transfer
+from lightning_swarm.swarm.chronicle import Chronicle
 from lightning_swarm.swarm.codecs import result_bytes
 from lightning_swarm.swarm.directory import Directory
 from lightning_swarm.swarm.exchanges import Exchanges
@@ -29,9 +30,11 @@ from lightning_swarm.swarm.messages import (
 )
 from lightning_swarm.swarm.news import News
 from lightning_swarm.swarm.node import Arrived, Departed, Effect, Mismatch, Node, Rested, Send, Silent
+from lightning_swarm.swarm.overview import Overview, overview_of
 from lightning_swarm.swarm.rules import Rules
 from lightning_swarm.swarm.spec import Spec
-from lightning_swarm.swarm.transfer import Download, Uploads, pack_entries
+from lightning_swarm.swarm.transfer import Download, Snapshot, Uploads, pack_entries
+from lightning_swarm.swarm.visits import VISITOR, Visits
 from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.links import Links
@@ -45,7 +48,7 @@ _MAX_RESTARTS_A_MINUTE = 5
 
 
 class Peer:
-    """`lock` guards the node, `uploads` and `download`, which the training thread uses too."""
+    """`lock` guards the node, `uploads`, `download` and `chronicle`, which the training thread uses too."""
 
     def __init__(
         self,
@@ -67,6 +70,8 @@ class Peer:
         self.failure: BaseException | None = None
         self.links = Links(endpoint.gate, card, self._receive, self._lost)
         self.exchanges = Exchanges(self.name, self.links, rules, self._tell_member)
+        self.chronicle = Chronicle()
+        self._visits = Visits(self.lock, self.node.member, self.uploads, self._overview)
         self._endpoint = endpoint
         self._directory = Directory(endpoint, run_id, card)
         endpoint.reception.run_id, endpoint.reception.members = ascii(run_id), lambda: self.node.members
@@ -78,6 +83,7 @@ class Peer:
 
     async def start(self) -> None:
         await self.links.listen()
+        await self._visits.open(self._endpoint.gate)
         peers = await self._directory.enter()
         with self._event() as now:
             self.node.start(set(peers) - self._avoid, now)
@@ -93,6 +99,12 @@ class Peer:
     def send(self, peer: str, message: Message) -> None:
         """Queue a message. Needs the lock."""
         self.node.outbox.append(Send(peer, message))
+
+    def upload(self, receiver: str, request_id: int, snapshot: Snapshot) -> None:
+        if receiver == VISITOR:
+            self._visits.deliver(snapshot)
+        else:
+            self.links.send(receiver, transfer.CHANNEL, self.uploads.frames(receiver, request_id, snapshot))
 
     def flush(self) -> None:
         """Carry out the node's effects."""
@@ -188,9 +200,11 @@ class Peer:
         entries = history.between(request.since, request.until)
         if entries is not None and self.uploads.sending.get(sender) != request.id:
             self.uploads.sending[sender] = request.id
-            frames = self.uploads.frames(sender, request.id, pack_entries(entries, history.head))
-            self.links.send(sender, transfer.CHANNEL, frames)
+            self.upload(sender, request.id, pack_entries(entries, history.head))
         return entries is not None
+
+    def _overview(self) -> Overview:
+        return overview_of(self.node, self.chronicle, self.news, self._endpoint.gate.book, time.monotonic())
 
     def _lost(self, peer: str) -> None:
         with self._event() as now:

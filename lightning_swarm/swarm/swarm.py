@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lightning_swarm.errors import SwarmTimeoutError
-from lightning_swarm.swarm import transfer
 from lightning_swarm.swarm.history import Entry
 from lightning_swarm.swarm.member import Member, Offer
 from lightning_swarm.swarm.messages import WORK, Head, Key, Message, Pace, ReplayRequest, Share, StateRequest
@@ -229,8 +228,7 @@ class Swarm:
         if due:
             snapshot = Snapshot(head, self.capture(set.intersection(*(set(request.have) for request in due.values()))))
             for name, request in due.items():
-                frames = peer.uploads.frames(name, request.id, snapshot)
-                self._thread.call_soon(partial(peer.links.send, name, transfer.CHANNEL, frames))
+                self._thread.call_soon(partial(peer.upload, name, request.id, snapshot))
 
     @property
     def _member(self) -> Member:
@@ -260,6 +258,8 @@ class Swarm:
         history = self._member.history
         while history.backlog and history.backlog[0].key <= key:
             entry = history.take()
+            if entry.key[1] == WORK:
+                self.peer.chronicle.note(entry.plan, time.monotonic())
             if entry.plan.refused:
                 self.peer.news.count_refusals(entry.plan, [*self.members, *self.peer.news.departed])
             if entry.key == key or entry.key[1] == WORK:

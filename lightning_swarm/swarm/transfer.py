@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -80,7 +80,7 @@ class Uploads:
     def frames(self, peer: str, request_id: int, snapshot: Snapshot) -> Iterator[Frame]:
         yield encode(StateOffer(request_id, snapshot.head, [blob.size for blob in snapshot.blobs])), b""
         header = encode(StateChunk(request_id))
-        for piece in _pieces(snapshot.blobs):
+        for piece in pieces_of(snapshot.blobs):
             if self.sending.get(peer) != request_id:
                 return
             yield header, piece.data
@@ -151,7 +151,7 @@ class Download:
             self.cancel(keep=sender)
             self.donor, self.received, self.total = sender, 0, sum(message.sizes)
             self._partial = Snapshot(message.head, [np.empty(size, np.uint8) for size in message.sizes])
-            self._pieces = _pieces(self._partial.blobs)
+            self._pieces = pieces_of(self._partial.blobs)
         else:
             piece = next(self._pieces, None) if sender == self.donor else None
             if piece is None or piece.size != len(body):
@@ -163,5 +163,5 @@ class Download:
             self.snapshot = self._partial
 
 
-def _pieces(blobs: list[np.ndarray]) -> Iterator[np.ndarray]:
-    return (blob[start : start + CHUNK_BYTES] for blob in blobs for start in range(0, blob.size, CHUNK_BYTES))
+def pieces_of(blobs: Iterable[np.ndarray], size: int = CHUNK_BYTES) -> Iterator[np.ndarray]:
+    return (blob[start : start + size] for blob in blobs for start in range(0, blob.size, size))

@@ -19,6 +19,10 @@ SECRET_FILE_VARIABLE = "SWARM_SECRET_FILE"
 MIN_SECRET_LENGTH = 16
 
 
+class NoSecretError(ValueError):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Access:
     """Never holds the secret, only where to find it, so that it can be printed, saved and pickled."""
@@ -44,7 +48,7 @@ class Access:
         if given and self.open:
             raise ValueError("An open swarm has no secret, but one is given. Leave out one of the two.")
         if self.initial_peers and not (given or self.open or self.is_local or self.identity_file):
-            raise ValueError(
+            raise NoSecretError(
                 f"Beyond loopback, a swarm is private, and this peer has no secret. Start it with the "
                 f"{INVITE_VARIABLE} that the first peer printed, or give every peer the same {SECRET_VARIABLE}. "
                 "To let in anyone who can reach a peer, set network.open on every peer."
@@ -81,11 +85,15 @@ class Access:
         return next(iter(found.values()), "")
 
 
-def choose_access(host_maddrs: Any, initial_peers: Any, **options: Any) -> Access:
-    """Fill in what the user has left unset, from the variables or by default."""
+def choose_access(host_maddrs: Any, initial_peers: Any, *, only_given: bool = False, **options: Any) -> Access:
+    """Fill in what the user has left unset, from the variables or by default.
+
+    An invite's addresses are added to `initial_peers`, or with `only_given` used only if there are none.
+    """
     invite = given_invite()
     peers = _first_given({"initial_peers": initial_peers}, INITIAL_PEERS_VARIABLES, names_peer=True)
-    peers = list(dict.fromkeys([*peers, *(invite.addresses if invite else ())]))
+    if invite and not (only_given and initial_peers):
+        peers = list(dict.fromkeys([*peers, *invite.addresses]))
     hosts = _first_given({"host_maddrs": host_maddrs}, [HOST_VARIABLE], names_peer=False)
     default = LOOPBACK if peers and all(map(is_loopback, peers)) else EVERYWHERE
     options["open"] = options.get("open") or (invite is not None and not invite.secret)

@@ -65,6 +65,11 @@ def host_of(address: str) -> str:
     return address.split("/")[2]
 
 
+def place_of(address: str) -> str:
+    """Host and port, as people write them. Takes any text."""
+    return ":".join(address.split("/")[2:5:2])
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(host_of(address)).is_loopback if _is_ip(address) else host_of(address) == "localhost"
 

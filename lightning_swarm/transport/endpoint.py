@@ -46,11 +46,13 @@ class Endpoint:
         self.is_client = bool(access.client_mode)
         self.sighting: Sighting | None = None
         """How the initial peer that answered sees this one. None if it is a stock DHT node."""
+        self.sighted_by = ""
         self.hosts: list[str] = []
         """The identities of the initial peers."""
+        self.refusers: set[str] = set()
+        """Those of them that have another secret."""
         self._identity = identity
         self._announced = access.announce_maddrs
-        self._refusers: set[str] = set()
         self._cleanup = contextlib.AsyncExitStack()
 
     @property
@@ -128,14 +130,14 @@ class Endpoint:
 
     async def _enter(self, timeout: float) -> None:
         async def try_until_one_answers() -> None:
-            while not await first_true(map(self._visit, self.hosts)) and len(self._refusers) < len(self.hosts):
+            while not await first_true(map(self.visit, self.hosts)) and len(self.refusers) < len(self.hosts):
                 await asyncio.sleep(0.25)
 
         try:
             await asyncio.wait_for(try_until_one_answers(), timeout)
         except asyncio.TimeoutError:
             raise SwarmTimeoutError(self._why_not_joined(timeout)) from None
-        if self._refusers and not self.sighting:
+        if self.refusers and not self.sighting:
             raise SwarmError(self._why_not_joined(timeout))
         await self.greet()
         if self.sighting:
@@ -159,14 +161,16 @@ class Endpoint:
             port = 0 if self.is_client or self._announced else self._identity.port
             return await self.reception.ask_to_call_back(host, port)
         except WrongSecretError:
-            self._refusers.add(host)
+            self.refusers.add(host)
         except (*NETWORK_ERRORS, BadFrameError):
             pass
         return None
 
-    async def _visit(self, host: str) -> bool:
-        self.sighting = await self.sight(host) or self.sighting
-        return self.sighting is not None or (host not in self._refusers and await self._ping(host))
+    async def visit(self, host: str) -> bool:
+        """Whether an initial peer answers, and lets this one in."""
+        if sighting := await self.sight(host):
+            self.sighting, self.sighted_by = sighting, host
+        return sighting is not None or (host not in self.refusers and await self._ping(host))
 
     async def _ping(self, identity: str) -> bool:
         try:
@@ -180,7 +184,7 @@ class Endpoint:
         return node_id is not None
 
     def _why_not_joined(self, seconds: float) -> str:
-        refused = [each for each in self.access.initial_peers if str(split_peer_address(each)[0]) in self._refusers]
+        refused = [each for each in self.access.initial_peers if str(split_peer_address(each)[0]) in self.refusers]
         if refused:
             return (
                 f"The peer at {', '.join(refused)} has another secret than this one. Start this peer with the "
