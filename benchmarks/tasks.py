@@ -116,7 +116,7 @@ class Task:
 
 
 TASKS = {
-    "cnn": Task(cnn, fashion_mnist, target=128, lr=8e-3),
+    "cnn": Task(cnn, fashion_mnist, target=128, lr=1.6e-2),
     "lm": Task(Transformer, bible, target=32, lr=8e-3),
-    "mlp": Task(mlp, fashion_mnist, target=128, lr=4e-3),
+    "mlp": Task(mlp, fashion_mnist, target=128, lr=8e-3),
 }

@@ -1,98 +1,113 @@
-"""The trials behind DiLoCo's defaults: peers simulated in one process, with the package's codecs and outer step."""
+"""The trials behind the defaults: peers simulated in one process, with the package's codecs and outer step."""
 
 import argparse
 import copy
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import mean
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from benchmarks.tasks import TASKS, Task, loss_of
 from lightning_swarm.optimizer.feedback import ErrorFeedback
-from lightning_swarm.optimizer.outer import outer_step
+from lightning_swarm.optimizer.outer import SPARSE_FADE, choose_rates
+from lightning_swarm.optimizer.shared import SharedWeights
 from lightning_swarm.swarm.codecs import CODECS
+
+# The part of a round that passes before its merge arrives.
+_TRAVEL = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    steps: int = 1000
+    steps: int = 600
     shares: tuple[float, ...] = (0.25, 0.25, 0.25, 0.25)
     """Each peer's part of a step. `[1]` is exact training, and `[0.25]` one of four peers alone."""
-    sync_every: int = 25
+    sync_every: int | None = None
+    """Unset, peers exchange gradients."""
+    delayed: bool = False
     warmup_steps: int = 0
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.6
-    compression: str = "4bit"
-    delay: float = 0.3
-    """The part of a round that passes before a merge arrives."""
+    compression: str | None = None
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
     lr_factor: float = 1.0
 
 
+EXACT = Trial(shares=(1.0,))
+
+
 class Peer:
-    def __init__(self, task: Task, trial: Trial, model: torch.nn.Module, share: float, seed: int) -> None:
-        self.model = copy.deepcopy(model)
-        self.weights = parameters_to_vector(self.model.parameters()).detach()
-        torch.nn.utils.vector_to_parameters(self.weights, self.model.parameters())  # They become views of it.
-        self.anchor, self.share = self.weights.clone(), share
+    def __init__(self, task: Task, trial: Trial, model: nn.Module, share: float, seed: int) -> None:
+        self.model, self.share = copy.deepcopy(model), share
+        self.parameters = list(self.model.parameters())
+        self.shared = SharedWeights(self.model, on_host=False)
         self.optimizer, self.scheduler = task.optimizer(self.model, trial.steps)
         self.batches = task.batches(round(share * task.target), seed)
-        self.feedback = ErrorFeedback(CODECS[trial.compression])
+        self.feedback = ErrorFeedback(CODECS[trial.compression]) if trial.compression else None
 
-    def offer(self) -> Tensor:
-        difference, self.anchor = (self.anchor - self.weights) * self.share, self.weights.clone()
-        self.feedback.commit(difference, rows := self.feedback.encode(difference))
-        return rows
+    def gradient(self) -> Tensor:
+        return parameters_to_vector(torch.autograd.grad(loss_of(self.model, next(self.batches)), self.parameters))
+
+    def step(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            for each, part in zip(self.parameters, gradient.split([p.numel() for p in self.parameters]), strict=True):
+                each.grad = part.view_as(each)
+        self.optimizer.step()
+        self.scheduler.step()
 
 
-def exchange(peers: list[Peer], compression: str) -> Tensor:
-    codec = CODECS[compression]
-    total = sum(codec.decode(peer.offer()) for peer in peers)
+def exchange(peers: list[Peer], vectors: list[Tensor], compression: str | None) -> Tensor:
+    weighted = [
+        vector * (peer.share / sum(p.share for p in peers)) for peer, vector in zip(peers, vectors, strict=True)
+    ]
+    if compression is None:
+        return sum(weighted)
+    codec, total = CODECS[compression], 0
+    for peer, vector in zip(peers, weighted, strict=True):
+        if compression == "sparse":
+            peer.feedback.residual.mul_(SPARSE_FADE)
+        peer.feedback.commit(vector, rows := peer.feedback.encode(vector))
+        total += codec.decode(rows)
     result = codec.for_sums.decode(codec.for_sums.encode(total))
     peers[0].feedback.add(0, total - result)
-    return result[: len(peers[0].weights)]
+    return result[: len(vectors[0])]
 
 
-def run(task: Task, trial: Trial, seed: int) -> float:
+def run(task: Task, trial: Trial, seed: int, after_step: Callable[[int, nn.Module], None] = lambda *_: None) -> float:
     task = replace(task, lr=task.lr * trial.lr_factor)
     model = task.model(seed)
     peers = [Peer(task, trial, model, share, 100 * seed + index) for index, share in enumerate(trial.shares)]
-    shared, velocity, travelling = peers[0].weights.clone(), torch.zeros_like(peers[0].weights), None
-
-    def absorb(difference: Tensor) -> None:
-        outer_step(shared, velocity, difference, trial.outer_lr, trial.outer_momentum)
-        for peer in peers:
-            peer.weights += shared - peer.anchor
-            peer.anchor = shared.clone()
-
+    travelling: Tensor | None = None
+    rates = choose_rates(trial.sync_every or 1, trial.shares, sparse=trial.compression == "sparse")
+    given = {"lr": trial.outer_lr, "momentum": trial.outer_momentum}
+    rates = replace(rates, **{name: value for name, value in given.items() if value is not None})
     for step in range(1, trial.steps + 1):
-        for peer in peers:
-            peer.optimizer.zero_grad()
-            loss_of(peer.model, next(peer.batches)).backward()
-        for same in (
-            zip(*(peer.model.parameters() for peer in peers), strict=True) if step <= trial.warmup_steps else ()
-        ):
-            gradient = sum(parameter.grad * peer.share for parameter, peer in zip(same, peers, strict=True))
-            for parameter in same:
-                parameter.grad = gradient
-        for peer in peers:
-            peer.optimizer.step()
-            peer.scheduler.step()
-        if step == trial.warmup_steps:
-            for vector in (shared, *(peer.anchor for peer in peers)):
-                vector.copy_(peers[0].weights)
-        if step <= trial.warmup_steps or len(peers) == 1:
-            continue
-        position = (step - trial.warmup_steps) % trial.sync_every
-        if position == 0 or step == trial.steps:
-            if travelling is not None:
-                absorb(travelling)
-            travelling = exchange(peers, trial.compression)
-        if travelling is not None and (position >= trial.delay * trial.sync_every or step == trial.steps):
-            absorb(travelling)
-            travelling = None
+        gradients = [peer.gradient() for peer in peers]
+        if not trial.sync_every or step <= trial.warmup_steps:
+            gradient = exchange(peers, gradients, None if trial.sync_every else trial.compression)
+            if trial.delayed:
+                gradient, travelling = travelling, gradient
+            gradients = [gradient] * len(peers)
+        for peer, gradient in zip(peers, gradients, strict=True):
+            peer.shared.track(peer.parameters if trial.sync_every and step > trial.warmup_steps else ())
+            peer.step(gradient)
+        if trial.sync_every and step > trial.warmup_steps:
+            position = (step - trial.warmup_steps) % trial.sync_every
+            ends = position == 0 or step == trial.steps
+            if travelling is not None and (ends or position >= _TRAVEL * trial.sync_every):
+                for peer in peers:
+                    peer.shared.merge(peer.parameters, travelling.clone(), rates)
+                    peer.shared.track(peer.parameters)
+                travelling = None
+            if ends:
+                differences = [peer.shared.take_difference(peer.parameters, torch.float32) for peer in peers]
+                travelling = exchange(peers, differences, trial.compression)
+            if step == trial.steps:
+                peers[0].shared.merge(peers[0].parameters, travelling, rates)
+        after_step(step, peers[0].model)
     return task.held_out_loss(peers[0].model)
 
 

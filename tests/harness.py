@@ -10,18 +10,27 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import cloudpickle
+import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_swarm import SwarmStrategy
+from lightning_swarm import DiLoCo, SwarmStrategy
 from lightning_swarm.errors import log
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+ALGORITHMS = {"exact": {}, "delayed": {"delay_grad_averaging": True}, "diloco": {"algorithm": DiLoCo(3)}}
 _random = torch.Generator().manual_seed(0)
 X = torch.randn(2048, 6, generator=_random)
 Y = torch.tanh(X @ torch.randn(6, 2, generator=_random))
+
+
+def under(*names):
+    """Run a test with these algorithms, or with all. It gets their options as `algorithm`."""
+    return pytest.mark.parametrize(
+        "algorithm", [pytest.param(ALGORITHMS[name], id=name) for name in names or ALGORITHMS]
+    )
 
 
 def dataset(size=256):

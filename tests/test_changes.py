@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import scenarios
 import torch
-from harness import Net, assert_same_run, frozen, loader, on, scheduled, sgd, train
+from harness import Net, assert_same_run, frozen, loader, on, scheduled, sgd, train, under
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BackboneFinetuning
@@ -20,8 +20,10 @@ SWARM = {"target_batch_size": TARGET}
 PRECISIONS = ["32-true", "bf16-mixed", "16-mixed"]
 
 
-def check(scheduler, changes, precision="32-true"):
-    record = train(Changing(scheduler, changes), swarm=SWARM, max_steps=STEPS, **precision_options(precision))
+def check(scheduler, changes, precision="32-true", algorithm=()):
+    record = train(
+        Changing(scheduler, changes), swarm=SWARM | dict(algorithm), max_steps=STEPS, **precision_options(precision)
+    )
     # Half precision turns a last-bit difference in a weight into a visible one.
     assert_same_run(record, reference(scheduler, changes, precision), 1e-5 if precision == "32-true" else 1e-3)
 
@@ -31,6 +33,13 @@ def check(scheduler, changes, precision="32-true"):
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_change_against_plain_pytorch(change, scheduler, precision):
     check(scheduler, {4: change}, precision)
+
+
+@under("diloco")
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_change_between_two_merges(change, precision, algorithm):
+    check("one cycle", {4: change}, precision, algorithm)
 
 
 @settings(max_examples=60)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import scenarios
 import torch
-from harness import Net, assert_one_model, assert_same_run, frozen, hold_for_peers, loader, on, scheduled, sgd
+from harness import Net, assert_one_model, assert_same_run, frozen, hold_for_peers, loader, on, scheduled, sgd, under
 from lightning.pytorch.callbacks import BackboneFinetuning
 from scenarios import STEPS, Changing, precision_options, reference
 from torch.optim import Adam
@@ -46,19 +46,22 @@ def test_drop_with_one_peer_in_fp16_and_one_in_fp32(peers):
     assert torch.equal(records[0].weights[4][:-2], records[0].weights[STEPS][:-2])
 
 
-def test_sgd_to_adam_with_a_third_peer_joining_afterwards(peers, tmp_path):
+@under()
+def test_sgd_to_adam_with_a_third_peer_joining_afterwards(peers, tmp_path, algorithm):
+    swarm = ONE_EPOCH | algorithm
     changes = {2: scenarios.freeze, 3: scenarios.other_class, 4: scenarios.add_group}
     common = {"max_steps": STEPS, "extra": lambda trainer, _: type(trainer.optimizers[0])}
     hold = [hold_for_peers(3, 6, tmp_path / "go")]
     started = [
-        peers.start(ONE_EPOCH, together=2, model=Changing("cyclic", changes, pause=0.05), callbacks=hold, **common),
-        peers.start(ONE_EPOCH, together=2, model=Changing("cyclic", changes, pause=0.05), **common),
-        peers.start(ONE_EPOCH, after=tmp_path / "go", model=Changing("cyclic", changes, seed=3), **common),
+        peers.start(swarm, together=2, model=Changing("cyclic", changes, pause=0.05), callbacks=hold, **common),
+        peers.start(swarm, together=2, model=Changing("cyclic", changes, pause=0.05), **common),
+        peers.start(swarm, after=tmp_path / "go", model=Changing("cyclic", changes, seed=3), **common),
     ]
     records = [process.result() for process in started]
     assert_one_model(*records)
     assert (records[2].extra, records[2].start >= 6, records[2].stats.samples > 0) == (Adam, True, True)
-    assert_same_run(records[2], reference("cyclic", changes, samples=pooled_samples(records)))
+    if not algorithm:
+        assert_same_run(records[2], reference("cyclic", changes, samples=pooled_samples(records)))
 
 
 def decaying(model):
@@ -108,10 +111,11 @@ PHASES = {
 }
 
 
+@under("exact", "diloco")
 @pytest.mark.parametrize("phase", PHASES)
-def test_late_joiner_lands_in_the_right_phase(peers, tmp_path, phase):
+def test_late_joiner_lands_in_the_right_phase(peers, tmp_path, phase, algorithm):
     swarm, callbacks = PHASES[phase]
-    first, late = (process.result() for process in join_late(peers, tmp_path, SWARM | swarm, callbacks))
+    first, late = (process.result() for process in join_late(peers, tmp_path, SWARM | swarm | algorithm, callbacks))
     assert_one_model(first, late)
     assert (late.stats.downloads, late.extra) == (1, first.extra)
     assert late.stats.samples > 0
@@ -139,16 +143,26 @@ def test_peer_that_changes_alone_is_told_what_differs(peers, odd):
     assert len(survivor.samples[4]) >= 32
 
 
-def test_frozen_parameters_cost_no_traffic(peers):
+@under("delayed", "diloco")
+def test_peer_that_changes_alone_while_rounds_overlap_is_told_too(peers, algorithm):
+    models = Changing("step", {}, pause=0.02), Changing("step", {4: scenarios.freeze}, pause=0.02)
+    survivor, odd = (peers.start(SWARM | algorithm, together=2, model=each, max_steps=STEPS) for each in models)
+    with pytest.raises(SwarmMismatchError, match=r"At step [45].* head.weight is frozen .* here, but trainable"):
+        odd.result()
+    assert survivor.result().end == STEPS
+
+
+@under("exact", "diloco")
+def test_frozen_parameters_cost_no_traffic(peers, algorithm):
     def note(trainer, model):
         model.sent = [*getattr(model, "sent", []), trainer.strategy.stats.bytes_sent]
 
     changes = [Change(epoch=2, freeze=["backbone"])]
     records = peers.train(
-        SWARM | {"changes": changes},
+        SWARM | algorithm | {"changes": changes},
         {},
         {},
-        model=Net(width=20000),
+        model=Net(width=50000),
         data=loader(8, 128),
         callbacks=[on("on_train_epoch_end", note)],
         max_epochs=3,

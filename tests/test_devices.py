@@ -15,6 +15,7 @@ import pytest
 import scenarios
 import torch
 from harness import (
+    ALGORITHMS,
     Net,
     Validated,
     assert_matches_replay,
@@ -175,6 +176,24 @@ def test_launchers_and_one_reduction_in_a_step(machine, accelerator, launcher):
     assert sorted(index for record in records for step in range(4) for index in record.samples[step]) == list(
         range(256)
     )
+
+
+@two_devices
+def test_two_devices_beside_one_while_rounds_overlap(peers, machine, accelerator):
+    def job(devices):
+        swarm = SWARM | {"initial_peers": addresses, "min_peers": 2, "offload_optimizer": True}
+        model = {"accelerator": accelerator, "devices": devices, "max_steps": 14}
+        return [
+            train(Net(everything, pause=0.01), swarm=swarm | ALGORITHMS[name] | {"run_id": name}, **model)
+            for name in ("delayed", "diloco")
+        ]
+
+    addresses = peers.addresses
+    team, single = machine(lambda: job(2)), peers.run(lambda: job(1))
+    for leader, other_rank, other_peer in zip(*team.results(), single.result(), strict=True):
+        assert_one_model(leader, other_peer)
+        assert all(weights.equal(other_rank.weights[step]) for step, weights in leader.weights.items())
+        assert leader.stats.samples > 0 < other_peer.stats.samples
 
 
 @two_devices

@@ -18,6 +18,7 @@ from harness import (
     on,
     scheduled,
     train,
+    under,
     wait_until,
 )
 from lightning.pytorch.callbacks import EarlyStopping
@@ -212,13 +213,16 @@ def test_next_model_of_a_script_does_not_join_the_last_one(peers, tmp_path):
     assert_matches_replay([quick[1], slow[1]], Net(seed=1))
 
 
-def test_moving_average_is_one_model_too(peers, tmp_path):
+@under("exact", "diloco")
+def test_moving_average_is_one_model_too(peers, tmp_path, algorithm):
     callbacks = pytest.importorskip("lightning.pytorch.callbacks.weight_averaging", reason="new in Lightning 2.6")
     average = callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.95))
     common = {"max_steps": 25, "extra": lambda _, model: model.state_dict()}
     hold = hold_for_peers(2, 8, tmp_path / "go")
-    first = peers.start(SWARM, model=Net(norm=True), callbacks=[average, hold], **common)
-    late = peers.start(SWARM, model=Net(norm=True, seed=1), callbacks=[average], after=tmp_path / "go", **common)
+    first = peers.start(SWARM | algorithm, model=Net(norm=True), callbacks=[average, hold], **common)
+    late = peers.start(
+        SWARM | algorithm, model=Net(norm=True, seed=1), callbacks=[average], after=tmp_path / "go", **common
+    )
     torch.testing.assert_close(late.result().extra, first.result().extra, atol=0, rtol=0)
 
 

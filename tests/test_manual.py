@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Net, X, Y, assert_one_model, hold_for_peers, train, weights_of
+from harness import Net, X, Y, assert_one_model, hold_for_peers, train, under, weights_of
 from test_precision import fp16
 from torch.nn.functional import softplus
 from torch.optim.lr_scheduler import ExponentialLR
@@ -64,19 +64,24 @@ def assert_matches_pytorch(records, tolerance=1e-5):
         torch.testing.assert_close(records[0].weights[step + 1], weights_of(model), atol=tolerance, rtol=0)
 
 
-def test_gan_trains_as_a_swarm_with_a_late_joiner(peers, tmp_path):
+@under()
+def test_gan_trains_as_a_swarm_with_a_late_joiner(peers, tmp_path, algorithm):
     hold = [hold_for_peers(2, 5, tmp_path / "go")]
-    first = peers.start(SWARM, model=GAN(pause=0.01), callbacks=hold, max_epochs=2)
-    late = peers.start(SWARM, model=GAN(seed=1), after=tmp_path / "go", max_epochs=2)
+    first = peers.start(SWARM | algorithm, model=GAN(pause=0.01), callbacks=hold, max_epochs=2)
+    late = peers.start(SWARM | algorithm, model=GAN(seed=1), after=tmp_path / "go", max_epochs=2)
     records = [first.result(), late.result()]
     assert records[0].end == 16
     assert records[1].stats.samples > 0
     assert_one_model(*records)
-    assert_matches_pytorch(records)
+    if not algorithm:
+        assert_matches_pytorch(records)
 
 
-def test_gan_in_fp16():
-    assert_matches_pytorch([train(GAN(), swarm=SWARM, max_steps=6, **fp16(init_scale=128.0))], tolerance=1e-3)
+@under("exact", "diloco")
+def test_gan_in_fp16(algorithm):
+    assert_matches_pytorch(
+        [train(GAN(), swarm=SWARM | algorithm, max_steps=6, **fp16(init_scale=128.0))], tolerance=1e-3
+    )
 
 
 def test_stepping_the_raw_optimizer_is_refused():

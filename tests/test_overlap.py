@@ -163,11 +163,13 @@ def test_checkpoints_and_timed_validation_use_the_shared_weights(peers, tmp_path
     assert any(weights_of(saved).equal(records[0].shared.get(step, torch.zeros(1))) for step in (8, 12))
     velocity = checkpoint["lightning_swarm"]["outer"]["velocity"]
     kept = []
-    peek = on("on_train_start", lambda trainer, _: kept.append(trainer.strategy._fit.shared.state_dict()["velocity"]))
+    peek = on(
+        "on_train_start", lambda trainer, _: kept.append(copy.deepcopy(trainer.strategy._fit.shared.state_dict()))
+    )
     resumed = train(
         Net(decaying), loader(8, 2048), DILOCO, callbacks=[peek], ckpt_path=tmp_path / "a/step=14.ckpt", max_steps=16
     )
-    torch.testing.assert_close(kept[0], velocity, atol=0, rtol=0)
+    torch.testing.assert_close(kept[0]["velocity"], velocity, atol=0, rtol=0)
     assert velocity["head.weight"].any()
     assert (resumed.start, resumed.end, resumed.rates[15]) == (14, 16, records[0].rates[15])
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Net, assert_matches_replay, assert_one_model, assert_same_run, loader, on, scheduled, train
+from harness import Net, assert_matches_replay, assert_one_model, assert_same_run, loader, on, scheduled, train, under
 from lightning.pytorch.plugins import MixedPrecision
 from torch.optim.lr_scheduler import ExponentialLR
 
@@ -87,9 +87,10 @@ def test_true_half_precision_sums_in_fp32(precision, dtype):
     assert torch.equal(record.extra, torch.ones(2, dtype=dtype))
 
 
+@under("exact", "diloco")
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
-def test_true_precisions_on_two_peers(peers, precision):
-    records = peers.train(SWARM, {}, {"model": Net(seed=1)}, precision=precision, max_steps=12)
+def test_true_precisions_on_two_peers(peers, precision, algorithm):
+    records = peers.train(SWARM | algorithm, {}, {"model": Net(seed=1)}, precision=precision, max_steps=12)
     assert_one_model(*records)
-    if precision == "64-true":
+    if precision == "64-true" and not algorithm:
         assert_matches_replay(records, Net())
