@@ -1,7 +1,6 @@
 """SwarmStrategy, Lightning's DDP and plain Lightning, on one LightningModule."""
 
 import os
-import time
 from typing import Any
 
 import torch
@@ -17,33 +16,39 @@ class Classifier(LightningModule):
         super().__init__()
         self.job = job
         self.net = job.model()
-        self.times: dict[int, float] = {}
+        self.in_swarm = job.contender.startswith("swarm")
         self.waited: list[float] = []
 
     def on_train_start(self) -> None:
-        if self.job.contender == "swarm" and self.job.rank == 0:
+        if self.in_swarm and self.job.rank == 0:
             self.job.publish("address", self.trainer.strategy.addresses)
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        if not self.job.times:  # The clock starts with the first batch, when all peers have met.
+            self.on_train_batch_end()
         loss = self.job.loss(self.net, batch)
         self.log("loss", loss)
         return loss
 
     def on_train_batch_end(self, *_: Any) -> None:
-        if self.global_step not in self.times:
-            self.times[self.global_step] = time.perf_counter()
-            if self.job.contender == "swarm" and self.global_step >= self.job.scenario.warm_up:
-                self.waited.append(self.trainer.strategy.stats.seconds_waited)
+        step = self.global_step
+        if self.job.reach(step, self.net) and self.in_swarm and step >= self.job.scenario.warm_up:
+            self.waited.append(self.trainer.strategy.stats.seconds_waited)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.job.optimizer(self.parameters())
+    def configure_optimizers(self) -> Any:
+        optimizer, scheduler = self.job.optimizer(self)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}] if self.job.scenario.task else []
 
 
 def trainer_options(job: Job) -> dict[str, Any]:
-    if job.contender == "swarm":
+    if job.contender.startswith("swarm"):
         peers = job.wait_for("address") if job.rank else None
         strategy = SwarmStrategy(
-            job.scenario.target, initial_peers=peers, host_maddrs=job.host_maddr, min_peers=job.scenario.peers
+            job.scenario.target,
+            initial_peers=peers,
+            host_maddrs=job.host_maddr,
+            min_peers=job.scenario.peers,
+            **job.options,
         )
         return {"strategy": strategy}
     options: dict[str, Any] = {"accumulate_grad_batches": job.scenario.batches_each}
@@ -62,4 +67,4 @@ if __name__ == "__main__":
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     Trainer(accelerator="cpu", devices=1, max_steps=job.total_steps, **quiet, **trainer_options(job)).fit(model, loader)
     waits = [later - earlier for earlier, later in zip(model.waited, model.waited[1:], strict=False)]
-    job.report(model.times, exchange_seconds=waits)
+    job.report(exchange_seconds=waits, waiting_share=sum(waits) / (max(job.times.values()) - min(job.times.values())))

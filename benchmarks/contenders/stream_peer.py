@@ -25,11 +25,11 @@ async def swap(job: Job, reader: asyncio.StreamReader, writer: asyncio.StreamWri
         for start in range(0, size, CHUNK):
             incoming[start : start + CHUNK] = await reader.readexactly(min(CHUNK, size - start))
 
-    times = {}
+    times = job.times
     for step in range(job.total_steps + 1):
         await asyncio.gather(send(), receive())
         times[step] = time.perf_counter()
-    job.report(times, exchange_seconds=[times[step + 1] - times[step] for step in range(job.scenario.warm_up, step)])
+    job.report(exchange_seconds=[times[step + 1] - times[step] for step in range(job.scenario.warm_up, step)])
     await asyncio.to_thread(job.meet, "done")
 
 
