@@ -25,7 +25,7 @@ class Command:
 
     @property
     def output(self):
-        return self._output.read_text()
+        return self._output.read_text(errors="replace")
 
     def wait_for(self, text):
         wait_until(lambda: text in self.output or not self.process.is_alive())

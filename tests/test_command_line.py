@@ -1,6 +1,7 @@
 """`lightning-swarm`, LightningCLI, the configs and the examples, run as users run them."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,14 @@ from lightning_swarm.cli.main import main
 ROOT = Path(__file__).parent.parent
 COMMAND = [str(Path(sys.executable).with_name("lightning-swarm"))]
 CONFIG = "trainer:\n  strategy:\n    class_path: SwarmStrategy\n    init_args:\n      target_batch_size: 64\n"
+MISTAKES = [
+    ["launch", "missing.py"],
+    ["launch", "-n", "0", "x.py"],
+    ["lunch"],
+    ["seed", "--port", "70000"],
+    ["monitor", "--interval", "nan"],
+    ["pull", "--open", "--secret-file", "secret"],
+]
 
 
 def run(*arguments):
@@ -139,11 +148,20 @@ def test_launch_reports_a_failed_peer(capfd):
     assert "peer 1 ended with status 3" in output.err
 
 
-@pytest.mark.parametrize("arguments", [["launch", "missing.py"], ["launch", "-n", "0", "x.py"], ["lunch"]])
+@pytest.mark.parametrize("arguments", MISTAKES)
 def test_mistake_gets_a_message_and_status_2(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert "error: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["demo", "launch", "seed", "monitor", "pull", "doctor"])
+def test_manual_has_every_option_that_help_shows(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out.partition("\n\n")[2]))
+    assert "--help" in options
+    assert options <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/command-line.md").read_text()))
 
 
 def test_terminated_launch_leaves_no_process():

@@ -15,6 +15,8 @@ from lightning_swarm.swarm.chronicle import MAX_CURVE_POINTS, Chronicle
 from lightning_swarm.swarm.messages import WORK, Head, Plan, Report, tag
 from lightning_swarm.swarm.overview import Event, Overview, PeerView
 
+LEAVE_SECOND_SCREEN = "\x1b[?1049l"
+
 
 def updates(command):
     return [json.loads(line) for line in command.output.split("\n")[:-1] if line.startswith("{")]
@@ -25,7 +27,12 @@ def test_monitor_follows_a_run_past_its_first_peer_and_is_never_a_member(peers, 
     first, second = (training(peers, tmp_path / name, run, together=2) for name in ("first", "second"))
     wait_until((tmp_path / "stepped").exists)
     monitor = Command(peers, "monitor", *peers.addresses, "--json", "--interval=0.05", "--connect-timeout=4")
+    live = Command(peers, "monitor", *peers.addresses, FORCE_COLOR="1", TERM="xterm")
     monitor.wait_for("loss_curve")
+    live.wait_for("coordinator")
+    live.process.terminate()
+    assert live.status() == 0
+    assert "coordinator" in live.output.split(LEAVE_SECOND_SCREEN)[1]
     assert main(["monitor", *peers.addresses]) == 0
     picture, seen = capsys.readouterr().out, updates(monitor)[0]
     (tmp_path / "first").touch()

@@ -1,5 +1,6 @@
 """`lightning-swarm pull`."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from commands import training
 from harness import Net, assert_one_model, on, wait_until, weights_of
 from torch import nn
 
+from lightning_swarm import DiLoCo
 from lightning_swarm.cli.main import main
 from lightning_swarm.swarm import visitor
 
@@ -53,6 +55,21 @@ def test_pulled_file_loads_strictly_and_holds_the_weights_of_its_step(peers, tmp
     once = [value for key, value in state.items() if key not in ("twin.weight", "_extra_state")]
     assert received[-1] == sum(value.nbytes for value in [*once, *state["_extra_state"]["table"]])
     assert not list(tmp_path.glob(".*"))
+
+
+def test_visitors_of_a_diloco_run_get_its_shared_weights_and_its_loss(peers, tmp_path, capsys):
+    swarm = {"algorithm": DiLoCo(sync_every=2, warmup_steps=0)}
+    started = [training(peers, tmp_path / "stop", swarm, together=2) for _ in range(2)]
+    wait_until((tmp_path / "stepped").exists)
+    assert main(["monitor", *peers.addresses, "--json", "--once"]) == 0
+    seen = json.loads(capsys.readouterr().out)
+    assert main(["pull", *peers.addresses]) == 0
+    (tmp_path / "stop").touch()
+    records = [each.result() for each in started]
+    assert seen["loss"] > 0
+    assert {step % 2 for step, _ in seen["loss_curve"]} == {0}
+    pulled, step = weights_of(Net.load_from_checkpoint("weights.pt")), torch.load("weights.pt")["global_step"]
+    assert {torch.equal(pulled, record.shared[step]) for record in records if step in record.shared} == {True}
 
 
 def test_pull_gives_up_on_a_busy_member_which_trains_on(peers, tmp_path, capsys, monkeypatch):

@@ -30,6 +30,8 @@ class Dashboard:
     run_id: str
     overview: Overview
     fit_height: bool = False
+    silence: float = 0.0
+    """The age of `overview`, if a newer one is overdue."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         overview = self.overview
@@ -39,7 +41,7 @@ class Dashboard:
             curve_rows = max(_MIN_CURVE_ROWS, min(_CURVE_ROWS, room - len(peers)))
             peers = peers[: max(1, room - curve_rows)]
         yield _heading(printable(self.run_id, 60))
-        yield _summary(overview)
+        yield _summary(overview, self.silence)
         yield _heading(f"peers: {len(overview.peers)}" + f", the first {len(peers)} shown" * (peers != overview.peers))
         yield _table(peers, sum(peer.samples_per_second for peer in overview.peers))
         yield _heading("loss")
@@ -67,12 +69,14 @@ def _speed(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _summary(overview: Overview) -> Text:
+def _summary(overview: Overview, silence: float) -> Text:
     loss = "-" if overview.loss is None else f"{overview.loss:.4g}"
     line = _line(
         "step ", (f"{overview.step:,}", "bold"), "   loss ", (loss, "bold"), f"   {overview.samples:,} samples   "
     )
     quiet = overview.seconds_since_step
+    if silence:
+        return line.append(f"no answer for {_duration(silence)}", "yellow")
     if len(overview.peers) < overview.min_peers:
         return line.append(f"waiting for {overview.min_peers} peers", "yellow")
     if quiet is None:

@@ -1,9 +1,11 @@
 """Following a run from outside: as a live picture in a terminal, or as lines of JSON."""
 
+import itertools
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -18,6 +20,7 @@ from lightning_swarm.swarm.visitor import Visitor
 from lightning_swarm.transport.thread import NetworkThread
 
 JSON_FORMAT = 1
+_LATE_SECONDS = 3.0
 
 
 def monitor(as_json: bool, once: bool, interval: float, **swarm: Any) -> int:
@@ -25,26 +28,39 @@ def monitor(as_json: bool, once: bool, interval: float, **swarm: Any) -> int:
     with until_stopped(), visiting(**swarm) as (visitor, thread):
         first = thread.submit(visitor.overview()).result()
         run_id, later = visitor.run_id or "", () if once else _follow(visitor, thread, interval)
-        if as_json:
-            _print_json(run_id, first)
-            for overview in later:
-                _print_json(run_id, overview)
-        elif once or not console.is_interactive:
-            console.print(Dashboard(run_id, first))
-        else:
-            with Live(Dashboard(run_id, first, fit_height=True), console=console, auto_refresh=False) as live:
-                for overview in later:
-                    live.update(Dashboard(run_id, overview, fit_height=True), refresh=True)
+        try:
+            if as_json:
+                for overview in itertools.chain([first], later):
+                    _print_json(run_id, overview)
+            elif console.is_interactive and not once:
+                _show_live(console, Dashboard(run_id, first), later, interval)
+            else:
+                console.print(Dashboard(run_id, first))
+        except SwarmTimeoutError:
+            print("No peer answers any longer. The run has ended, or is out of reach.", file=sys.stderr)
     return 0
 
 
 def _follow(visitor: Visitor, thread: NetworkThread, interval: float) -> Iterator[Overview]:
+    while True:
+        time.sleep(interval)
+        yield thread.submit(visitor.overview()).result()
+
+
+def _show_live(console: Console, picture: Dashboard, later: Iterable[Overview], interval: float) -> None:
+    """On the terminal's second screen, which survives resizing. The last picture stays on the first."""
+    shown = time.monotonic()
+
+    def draw() -> Dashboard:
+        silence = time.monotonic() - shown
+        return replace(picture, fit_height=True, silence=silence if silence > interval + _LATE_SECONDS else 0.0)
+
     try:
-        while True:
-            time.sleep(interval)
-            yield thread.submit(visitor.overview()).result()
-    except SwarmTimeoutError:
-        print("No peer answers any longer. The run has ended, or is out of reach.", file=sys.stderr)
+        with Live(get_renderable=draw, console=console, screen=True, refresh_per_second=2):
+            for overview in later:
+                picture, shown = replace(picture, overview=overview), time.monotonic()
+    finally:
+        console.print(picture)
 
 
 def _print_json(run_id: str, overview: Overview) -> None:

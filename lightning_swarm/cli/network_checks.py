@@ -121,7 +121,7 @@ def _reachability(sighting: Sighting) -> Finding:
 
 def _clock(ahead: float, host: str) -> Finding:
     side = "ahead of" if ahead > 0 else "behind"
-    text = f"{abs(ahead):,.1f} s {side} that of peer {short_name(host)}"
+    text = f"{abs(ahead):,.1f} s {side} peer {short_name(host)}'s"
     if abs(ahead) < RECORD_SECONDS:
         return Finding("clock", "ok", text)
     return Finding(
