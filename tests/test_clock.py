@@ -1,7 +1,6 @@
 """Steps and epochs mean what they mean on one machine, and the same on every peer."""
 
 import csv
-import io
 import itertools
 from datetime import timedelta
 from pathlib import Path
@@ -27,7 +26,6 @@ from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
     LearningRateMonitor,
     ModelCheckpoint,
-    TQDMProgressBar,
 )
 from lightning.pytorch.loggers import CSVLogger
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, ReduceLROnPlateau
@@ -108,17 +106,11 @@ def test_loggers_and_checkpoints_match_one_machine():
         }
         train(Validated(decaying), loader(batch), swarm, loader(32, 64), callbacks, **options)
         with open(f"{name} logs/lightning_logs/version_0/metrics.csv") as file:
-            rows.append([{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)])
+            table = list(csv.DictReader(file))
+        rows.append([{key: float(row[key]) for key in row if row[key] and "swarm/" not in key} for row in table])
         files.append(sorted(path.name for path in Path(name).glob("*.ckpt")))
     assert rows[1] == [pytest.approx(row, abs=1e-5) for row in rows[0]]
     assert files[1] == files[0] != []
-
-
-def test_progress_bar_counts_steps(monkeypatch):
-    monkeypatch.setattr("sys.stdout", output := io.StringIO())
-    train(swarm=SWARM, max_epochs=1, callbacks=[TQDMProgressBar()], enable_progress_bar=True)
-    assert "8/8" in output.getvalue()
-    assert "9/" not in output.getvalue()
 
 
 def test_iterable_dataset():

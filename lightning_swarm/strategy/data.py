@@ -42,9 +42,12 @@ class BatchStream:
         """The samples in the latest batch."""
         self.position = 0
         """The batches drawn in this pass."""
+        self.latest: Any = None
+        """The latest batch, as the loader gave it."""
+        self.length = length
+        """The batches in a pass, if that is known."""
         self._loaders = loaders
         self._batches: Iterator[Any] | None = batches
-        self._length = length
         self._restart = restart
         self._batch_size = batch_size
         self._pass = first_pass
@@ -63,13 +66,14 @@ class BatchStream:
                 self._skip -= 1
                 self._draw()
             self._skip = 0
-        batch = self._peeked.pop() if self._peeked else self._draw()
+        self.latest = None
+        batch = self.latest = self._peeked.pop() if self._peeked else self._draw()
         self.size = self._batch_size or count_samples(batch, self._at_most)
         return batch
 
     def count_samples(self, ranks: int) -> int | None:
         """The length of the training set, if it has one."""
-        if self._length is None:
+        if self.length is None:
             return None
         loader, *others = self._loaders
         if not others and isinstance(loader, DataLoader) and (loader.batch_size or loader.batch_sampler):
@@ -78,7 +82,7 @@ class BatchStream:
             if isinstance(source, Sized):
                 return len(source)
         self._peeked = [self.next()]
-        return self._length * self.size * ranks
+        return self.length * self.size * ranks
 
     def rewind(self) -> None:
         self._batches, self._peeked = None, []
@@ -86,8 +90,8 @@ class BatchStream:
     def resume_at(self, position: int) -> None:
         """Go on where a checkpoint left off, if the loader has a fixed order and cannot do that itself."""
         fixed = all(_sequential(loader) and not hasattr(loader, "state_dict") for loader in self._loaders)
-        if fixed and self._length and not self.position:
-            self._skip = position % self._length
+        if fixed and self.length and not self.position:
+            self._skip = position % self.length
 
     def diverge(self, seed: int, patches: Patches) -> None:
         """Draw other samples than a peer with the same loader does. Loaders of equal length stay aligned."""
@@ -96,7 +100,7 @@ class BatchStream:
         self._diverged = self._new_workers = True
         self._batches, self._peeked, self._pass, self._skip = None, [], seed % 2**30, 0
         if not all([_shuffle(loader, seed, patches) for loader in self._loaders]):  # noqa: C419, each must be called
-            choices = min(_MAX_SKIPPED_BATCHES, (self._length or _MAX_SKIPPED_BATCHES + 1) - 1)
+            choices = min(_MAX_SKIPPED_BATCHES, (self.length or _MAX_SKIPPED_BATCHES + 1) - 1)
             self._skip, self._skip_seconds = 1 + seed % max(1, choices), _MAX_SKIP_SECONDS
 
     def _draw(self) -> Any:

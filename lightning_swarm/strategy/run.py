@@ -8,18 +8,18 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.optimizer.means import Means, read_means
-from lightning_swarm.optimizer.rounds import EPOCH, VALIDATION, Decision, Rounds
+from lightning_swarm.optimizer.rounds import EPOCH, VALIDATION, Rounds
 from lightning_swarm.optimizer.weights import describe_tensors
+from lightning_swarm.strategy.catching_up import CatchingUp
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.greeting import greet
+from lightning_swarm.strategy.internals.takeover import take_over_epoch_ends, take_over_steps
 from lightning_swarm.strategy.patches import Patches
-from lightning_swarm.strategy.snapshots import Snapshots, State, max_state_bytes
+from lightning_swarm.strategy.pooling import Pooling
+from lightning_swarm.strategy.snapshots import Snapshots, max_state_bytes
 from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.strategy.steps import Outputs, Steps
-from lightning_swarm.swarm.member import Offer
-from lightning_swarm.swarm.messages import Report
-from lightning_swarm.swarm.reports import add_sums
+from lightning_swarm.strategy.watching.watch import Watch
 from lightning_swarm.swarm.spec import Spec
 from lightning_swarm.swarm.swarm import Swarm
 from lightning_swarm.transport.endpoint import Endpoint
@@ -43,9 +43,9 @@ class Run:
         self._snapshots = Snapshots(fit, self._rounds)
         self._patches = Patches()
         self._steps = Steps(fit, self._rounds, self._snapshots.capture, self._patches)
-        self._downloads = 0
-        self._load_again: State | None = None
-        self._jumped_from: int | None = None
+        self._catching_up = CatchingUp(fit, self._rounds, self._snapshots, self._steps)
+        self._pooling = Pooling(fit, self._rounds, self._steps)
+        self._watch = Watch(fit, self._rounds, self._steps, self._patches)
         self._overtaken = False
         self._log_every_n_steps = self._trainer.log_every_n_steps
         self._patches.set(self._trainer, "log_every_n_steps", self._log_every_n_steps)
@@ -56,22 +56,7 @@ class Run:
 
     @property
     def stats(self) -> SwarmStats:
-        tally, connected = self._steps.optimizer.tally, self._swarm.connected
-        return SwarmStats(
-            peers=len(self._swarm.members) if connected else self._rounds.peers,
-            samples=tally.merged_samples,
-            total_samples=self._fit.clock.samples,
-            merged_step=self._swarm.applied.steps if connected else self._fit.clock.step,
-            dropped_batches=dict(tally.dropped),
-            refused_updates={peer: dict(each) for peer, each in self._swarm.peer.news.refused.items()}
-            if connected
-            else {},
-            downloads=self._downloads,
-            replays=self._swarm.replays,
-            repairs=self._steps.reconciler.repairs,
-            bytes_sent=self._swarm.peer.links.bytes_sent if connected else 0,
-            seconds_waited=self._swarm.waiter.seconds_waited,
-        )
+        return replace(self._watch.meter.read(), metric_peers=dict(self._pooling.peers))
 
     def train(self, run_loop: Callable[[], None]) -> None:
         fit, loops = self._fit, self._fit.loops
@@ -80,25 +65,27 @@ class Run:
             fit.team.broadcast([*module.parameters(), *module.buffers()])
             self._steps.reconciler.remember_buffers()
             self.addresses, self._rounds.outdated = fit.team.lead(self._connect)
-            if self._rounds.outdated:
-                self._catch_up()
+            downloaded = self._rounds.outdated and self._catch_up()
             self._check_epochs_end()
-            in_epoch = fit.resumed and fit.clock.position > 0 and not self._downloads
+            in_epoch = fit.resumed and fit.clock.position > 0 and not downloaded
             loops.start_at(fit.clock, in_epoch=in_epoch)
             loops.forget_restart(self._patches, in_epoch=in_epoch)
-            loops.take_over_steps(
+            self._watch.start()
+            take_over_steps(
+                self._trainer,
                 self._patches,
                 run_step=self._run_step,
                 optimize=self._optimize,
                 stepped=lambda: self._steps.stepped,
                 update_schedulers=self._update_schedulers,
             )
-            loops.take_over_epoch_ends(
+            take_over_epoch_ends(
+                self._trainer,
                 self._patches,
                 validate=self._validate,
-                after_validation=lambda: self._pool_metrics(VALIDATION),
+                after_validation=lambda: self._pool(VALIDATION, "validation"),
                 end_epoch=self._end_epoch,
-                after_epoch=lambda: self._pool_metrics(EPOCH),
+                after_epoch=lambda: self._pool(EPOCH, "epoch"),
             )
             run_loop()
             fit.optimization.refresh()
@@ -137,44 +124,15 @@ class Run:
     def _agree_on_stopping(self) -> None:
         self._trainer.should_stop = any(self._fit.team.gather(self._trainer.should_stop))
 
-    def _catch_up(self) -> None:
-        fit, clock, swarm = self._fit, self._fit.clock, self._swarm
-        self._steps.abandon()
-        own_step, own_steps_per_epoch = clock.step, clock.steps_per_epoch
-        state = self._snapshots.download()
-        self._rounds.outdated = False
-        if state is None:
-            fit.team.lead(self._go_on_alone)
-            return
-        reconfigure = fit.follow_clock(state["clock"])
-        fit.loops.start_at(clock, in_epoch=False)
-        self._snapshots.load(state, reconfigure=reconfigure)
-        self._steps.reconciler.remember_buffers()
-        fit.take_own_order()
-        self._downloads += 1
-        self._load_again, self._jumped_from = state, own_step
-        if swarm.connected:
-            own = f", in place of its own at step {own_step}" if own_step else ""
-            log.info(f"Swarm: this peer took over the swarm's state at step {clock.step}{own}.")
-            if reconfigure and (fit.settings.samples_per_epoch or self._trainer.limit_train_batches != 1.0):
-                log.warning(
-                    f"Swarm: an epoch has {clock.steps_per_epoch} steps in this run, and not the {own_steps_per_epoch} "
-                    "that this peer's samples_per_epoch and limit_train_batches ask for. The first peer decides."
-                )
-
-    def _go_on_alone(self) -> None:
-        clock, lost_step = self._fit.clock, self._swarm.applied.steps
-        if lost_step and not clock.step:
-            raise SwarmError(
-                f"The swarm was at step {lost_step}, but its last member left before this peer had the state. "
-                "Start a peer from a checkpoint, or this one again to train from the beginning."
-            )
-        if lost_step:
-            log.warning(f"Swarm: every member with the state of step {lost_step} is gone. Going on from {clock.step}.")
-        self._swarm.start_over(clock.step, clock.samples)
+    def _catch_up(self) -> bool:
+        with self._watch.downloading():
+            downloaded = self._catching_up.download()
+        self._watch.meter.downloads += downloaded
+        return downloaded
 
     def _run_step(self, run_batch: Callable[[], None]) -> None:
         fit, steps = self._fit, self._steps
+        self._watch.begin_step()
         if self._trainer.overfit_batches and not fit.clock.position and fit.stream.position:
             fit.stream.rewind()
         while True:
@@ -198,9 +156,8 @@ class Run:
                 ) from None
             if steps.stepped:
                 break
-        if self._jumped_from is not None:
-            fit.loops.save_checkpoints_jumped_over(self._jumped_from, fit.clock.step)
-            self._jumped_from = None
+        self._watch.end_step()
+        self._catching_up.end_step()
         self._agree_on_stopping()
 
     def _jump(self) -> None:
@@ -215,12 +172,12 @@ class Run:
 
     def _optimize(self, train: Callable[[], Outputs]) -> Outputs:
         self._trainer.log_every_n_steps = self._log_every_n_steps
-        if self._load_again:
-            # The donor had run this step's hooks, and now this peer has too. What they changed must not count twice.
-            state, self._load_again = self._load_again, None
-            self._snapshots.load(state, reconfigure=False)
+        self._catching_up.after_start_hooks()
         self._fit.optimization.restore_schedulers(last_chance=True)
-        return self._steps.optimize(train)
+        self._watch.before_batch()
+        outputs = self._steps.optimize(train)
+        self._watch.after_batch()
+        return outputs
 
     def _update_schedulers(self, update: Callable[[], None], interval: str, plateau: bool) -> None:
         if plateau:
@@ -234,7 +191,7 @@ class Run:
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
         # A peer that is catching up has the swarm's result already. One batch lets the hooks see something.
-        behind = self._fit.team.lead(lambda: self._swarm.is_decided((self._fit.clock.step, VALIDATION)))
+        behind = self._fit.team.lead(lambda: self._pooling.is_decided(VALIDATION))
         with (
             self._steps.agreed_weights(),
             self._fit.loops.validating_one_batch() if behind else contextlib.nullcontext(),
@@ -249,18 +206,8 @@ class Run:
             end_epoch()
             self._agree_on_stopping()
 
-    def _pool_metrics(self, phase: int) -> None:
-        team, means = self._fit.team, Means()
+    def _pool(self, phase: int, occasion: str) -> None:
         if self._fit.clock.position == 0:
             self._fit.plateaus_due.add("epoch")
-        alone = team.size == 1 and len(self._swarm.members) == 1
-        # A peer takes part in one round at a time, so one that validates or stops between two merges pools nothing.
-        if not self._steps.optimizer.settled or (alone and not self._swarm.is_decided((self._fit.clock.step, phase))):
-            return
-        for name, value, weight in self._steps.logged.epoch_values():
-            means.add(name, value, weight)
-        outcome = self._rounds.take_part(
-            (self._fit.clock.step, phase), lambda: Offer(Report(sums=add_sums(team.gather(means.sums()))))
-        )
-        if isinstance(outcome, Decision):
-            self._steps.logged.set_epoch_values(read_means(outcome.plan.report.sums))
+        if peers := self._pooling.pool(phase):
+            self._watch.figures.add({f"swarm/{occasion}_peers": peers})

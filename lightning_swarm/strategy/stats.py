@@ -7,6 +7,20 @@ from dataclasses import dataclass, field
 class SwarmStats:
     peers: int = 0
     """The members, this one included."""
+    peers_merged: int = 0
+    """The members whose samples were in the latest merge."""
+    step: int = 0
+    """The Trainer's `global_step`."""
+    step_samples: int = 0
+    """The swarm's samples toward the next step, estimated from how far this peer is with its own part."""
+    loss: float | None = None
+    """The mean of what `training_step` returned, over all samples of the latest merge."""
+    samples_per_second: float = 0.0
+    """Of the whole swarm. Like the two shares, it is measured over the last 20 merges."""
+    share: float = 0.0
+    """The part of the swarm's samples that came from this peer, from 0 to 1."""
+    waiting_share: float = 0.0
+    """The part of its time that this peer waited for the swarm, from 0 to 1."""
     samples: int = 0
     """This peer's samples that went into steps, in this `fit`."""
     total_samples: int = 0
@@ -24,4 +38,7 @@ class SwarmStats:
     repairs: int = 0
     """How often parameters differed between peers, and were made equal."""
     bytes_sent: int = 0
+    bytes_received: int = 0
     seconds_waited: float = 0.0
+    metric_peers: dict[str, int] = field(default_factory=dict)
+    """For each logged torchmetrics `Metric`, the peers that its latest value covers."""

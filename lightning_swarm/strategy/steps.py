@@ -16,6 +16,7 @@ from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Reci
 from lightning_swarm.optimizer.delayed import DelayedOptimizer
 from lightning_swarm.optimizer.diloco import DiLoCoOptimizer
 from lightning_swarm.optimizer.layout import Layout
+from lightning_swarm.optimizer.means import LOSS
 from lightning_swarm.optimizer.offload import on_host
 from lightning_swarm.optimizer.reconcile import Reconciler
 from lightning_swarm.optimizer.rounds import Rounds
@@ -30,9 +31,6 @@ from lightning_swarm.swarm.messages import tag
 from lightning_swarm.swarm.swarm import Capture, Turn
 
 Outputs = dict[str, Any]
-
-# The returned loss travels among the logged values, under a name that nobody logs.
-_LOSS = ""
 
 
 class Steps:
@@ -100,7 +98,7 @@ class Steps:
                 self._apply(turn)
             if self.stepped:
                 self._finish(turn)
-            if outputs is None and _LOSS in turn.metrics:
+            if outputs is None and LOSS in turn.metrics:
                 outputs = {"loss": self._loss(turn)}
         return outputs or {}
 
@@ -133,13 +131,14 @@ class Steps:
             for name, value, is_mean in logged:
                 optimizer.means.add(name, value, size if is_mean else None)
             if isinstance(loss := outputs.get("loss"), Tensor) and loss.numel() == 1:
-                optimizer.means.add(_LOSS, loss.detach() if loss.requires_grad else loss, size)
+                optimizer.means.add(LOSS, loss.detach() if loss.requires_grad else loss, size)
         return outputs
 
     def _poll(self) -> Update | Turn:
-        return self.optimizer.poll(self._fit.clock.step, self._at_milestone)
+        return self.optimizer.poll(self._fit.clock.step, self.at_milestone)
 
-    def _at_milestone(self) -> bool:
+    def at_milestone(self) -> bool:
+        """Whether peers must hold one state after the open step."""
         clock = self._fit.clock
         ends_run = clock.step + 1 == self._trainer.max_steps
         return ends_run or clock.in_last_step_of_epoch or self._fit.loops.validates_after(clock)
@@ -151,7 +150,7 @@ class Steps:
     def _apply(self, update: Update) -> None:
         fit = self._fit
         self._deferred.release()
-        self.logged.set_step_values({name: value for name, value in update.metrics.items() if name != _LOSS})
+        self.logged.set_step_values({name: value for name, value in update.metrics.items() if name != LOSS})
         self.stepped = self._applying = True
         try:
             if self._automatic:
@@ -195,7 +194,7 @@ class Steps:
             )
 
     def _loss(self, update: Update) -> Tensor:
-        return torch.tensor(update.metrics.get(_LOSS, torch.nan), device=self._trainer.strategy.root_device)
+        return torch.tensor(update.metrics.get(LOSS, torch.nan), device=self._trainer.strategy.root_device)
 
     def _optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         if self._applying:  # The mean gradient is unscaled, and needs no GradScaler.

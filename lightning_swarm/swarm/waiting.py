@@ -12,6 +12,7 @@ from lightning_swarm.errors import SwarmTimeoutError, log
 EXPLAIN_AFTER_SECONDS = 5.0
 REPEAT_SECONDS = 60.0
 _POLL_SECONDS = 0.1
+_SHOW_AFTER_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,25 @@ def save_stacks() -> str:
 class Waiter:
     def __init__(self, timeout: float, between_polls: Callable[[], None]) -> None:
         self.seconds_waited = 0.0
+        self.seconds_in_transfers = 0.0
+        """The part of `seconds_waited` in which tensors were on their way."""
+        self.show: Callable[[], None] = lambda: None
+        """Called again and again during a wait that is long enough to notice."""
         self._timeout = timeout
         self._between_polls = between_polls
 
     def until(self, lock: threading.Condition, done: Callable[[], bool], reason: Callable[[], Reason]) -> None:
         """Call `done` and `reason` with the lock held. `between_polls` runs without it, and may raise."""
         started = time.monotonic()
-        explain_at = started + EXPLAIN_AFTER_SECONDS
+        explain_at, show_at = started + EXPLAIN_AFTER_SECONDS, started + _SHOW_AFTER_SECONDS
         while True:
             with lock:
-                if done() or (lock.wait(_POLL_SECONDS) and done()):
+                if done():
+                    break
+                asleep_since, in_transfer = time.monotonic(), bool(reason().progress)
+                woken = lock.wait(_POLL_SECONDS)
+                self.seconds_in_transfers += in_transfer * (time.monotonic() - asleep_since)
+                if woken and done():
                     break
                 now, why = time.monotonic(), reason()
             self._between_polls()
@@ -60,4 +70,7 @@ class Waiter:
             if now > explain_at:
                 explain_at = now + REPEAT_SECONDS
                 explain(why, now - started)
+            if now > show_at:
+                show_at = now + _POLL_SECONDS
+                self.show()
         self.seconds_waited += time.monotonic() - started

@@ -1,20 +1,13 @@
-"""Every use of Lightning's private names. tests/test_clock.py and its neighbours pin down what each relies on.
-
-Lightning's loops see one batch for each swarm step. The local batches of a step repeat the same `batch_idx`, and only
-the last of them is allowed to count, so schedulers, validation, loggers and progress bars need no changes.
-"""
+"""Lightning's loops: their counters, their data and their optimizer hooks."""
 
 import contextlib
 import math
-import os
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.fabric.utilities.optimizer import _optimizer_to_device
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import RestartStage
@@ -207,46 +200,6 @@ class Loops:
                     callback._save_topk_checkpoint(self.trainer, candidates)
                     callback._save_last_checkpoint(self.trainer, candidates)
 
-    def take_over_steps(
-        self,
-        patches: Patches,
-        *,
-        run_step: Callable[[Callable[[], None]], None],
-        optimize: Callable[[Callable[[], dict[str, Any]]], dict[str, Any]],
-        stepped: Callable[[], bool],
-        update_schedulers: Callable[[Callable[[], None], str, bool], None],
-    ) -> None:
-        epoch, automatic, manual = self._epoch, self._epoch.automatic_optimization, self._epoch.manual_optimization
-
-        def run_closure(optimizer: Optimizer, batch_idx: int, kwargs: Any) -> dict[str, Any]:
-            closure = automatic._make_closure(kwargs, optimizer, batch_idx)
-            closure()
-            result = closure.consume_result()
-            return {} if result.loss is None else result.asdict()
-
-        def update_lr_schedulers(update: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-            if stepped():
-                plateau = update_plateau_schedulers
-                update_schedulers(lambda: update(interval, plateau), interval, plateau)
-
-        patches.wrap(epoch, "advance", lambda advance, _: run_step(lambda: advance(self._fit._data_fetcher)))
-        patches.wrap(epoch, "update_lr_schedulers", update_lr_schedulers)
-        patches.set(epoch, "_should_accumulate", lambda: not stepped())
-        connector = self.trainer._logger_connector
-        patches.wrap(connector, "update_train_step_metrics", lambda log: stepped() and log())
-        # Reading the values of a batch that completes no step would only cost a host synchronization.
-        patches.wrap(
-            connector, "on_batch_end", lambda end: end() if stepped() else setattr(epoch._results, "batch", None)
-        )
-        patches.set(automatic, "run", lambda *args: optimize(lambda: run_closure(*args)))
-        # Lightning inspects the signature of training_step for every batch. Once is enough.
-        names = list(epoch._build_kwargs(OrderedDict(), None, 0))
-        patches.set(epoch, "_build_kwargs", lambda _, *values: OrderedDict(zip(names, values, strict=False)))
-        patches.set(automatic, "_make_zero_grad_fn", lambda *_: None)
-        patches.wrap(manual, "run", lambda run, kwargs: optimize(lambda: run(kwargs)))
-        for counting_hook in ("_on_before_step", "_on_after_step"):
-            patches.set(manual, counting_hook, lambda: None)
-
     def zero_grad(self, optimizer: Optimizer) -> None:
         self._epoch.automatic_optimization._on_before_zero_grad(optimizer)
         self._epoch.automatic_optimization._optimizer_zero_grad(self._epoch.batch_idx, optimizer)
@@ -271,30 +224,6 @@ class Loops:
     def move_state_to_device(self, optimizer: Optimizer) -> None:
         _optimizer_to_device(optimizer, self.trainer.strategy.root_device)
 
-    def take_over_epoch_ends(
-        self,
-        patches: Patches,
-        *,
-        validate: Callable[[Callable[[], Any]], Any],
-        after_validation: Callable[[], None],
-        end_epoch: Callable[[Callable[[], None]], None],
-        after_epoch: Callable[[], None],
-    ) -> None:
-        """The `after` functions run once everything is logged, and before EarlyStopping or a checkpoint reads it."""
-
-        def on_evaluation_epoch_end(original: Callable[[], None]) -> None:
-            original()
-            after_validation()
-
-        def on_advance_end(original: Callable[[], None]) -> None:
-            with Patches() as during:
-                during.set(self.trainer, "callbacks", [*self.trainer.callbacks, _AfterModuleEpochEnd(after_epoch)])
-                end_epoch(original)
-
-        patches.wrap(self._epoch.val_loop, "run", validate)
-        patches.wrap(self._epoch.val_loop, "_on_evaluation_epoch_end", on_evaluation_epoch_end)
-        patches.wrap(self._fit, "on_advance_end", on_advance_end)
-
     @contextlib.contextmanager
     def validating_one_batch(self) -> Iterator[None]:
         loop = self._epoch.val_loop
@@ -302,107 +231,3 @@ class Loops:
         with Patches() as patches:
             patches.set(loop, "_max_batches", [min(1, batches) for batches in loop._max_batches])
             yield
-
-
-class LoggedValues:
-    """Reads what the user has logged, and puts the swarm's values in its place."""
-
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self.trainer = trainer
-        self._epoch = trainer.fit_loop.epoch_loop
-        self._patches = patches
-        self._seen: dict[str, Tensor] = {}
-
-    def take_step_values(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """What `training_step` has just logged for the step: the name, the value, and whether to average it."""
-        for result in self._epoch._results.values():
-            meta, value = result.meta, result._forward_cache
-            fresh = isinstance(value, Tensor) and value is not self._seen.get(meta.name)
-            if fresh and meta.fx == "training_step" and meta.on_step and value.numel() == 1:
-                if meta.name not in self._seen:
-                    self._move_only_if_needed(result, value.device)
-                self._seen[meta.name] = value
-                if meta.is_mean_reduction or meta.is_sum_reduction:
-                    yield meta.name, self._own_share(result, value), meta.is_mean_reduction
-
-    def set_step_values(self, values: Mapping[str, float]) -> None:
-        tensors = self._tensors(values)
-        self.trainer._logger_connector._callback_metrics.update(tensors)
-        for result in self._epoch._results.values():
-            if result.meta.fx == "training_step" and result.meta.on_step and result.meta.name in tensors:
-                result._forward_cache = self._seen[result.meta.name] = tensors[result.meta.name]
-
-    def epoch_values(self) -> Iterator[tuple[str, Tensor, float | None]]:
-        """Everything that a callback could decide from, with the samples behind it, or None for a sum over batches."""
-        metrics, results = self.trainer.callback_metrics, dict(self._epoch_results())
-        for name, value in metrics.items():
-            if isinstance(value, Tensor) and value.numel() == 1:
-                result = results.get(name)
-                if result is not None and result.meta.fx == "training_step" and result.meta.is_sum_reduction:
-                    yield name, self._own_share(result, value), None
-                else:
-                    yield name, value, float(getattr(result, "cumulated_batch_size", 1))
-
-    def set_epoch_values(self, values: Mapping[str, float]) -> None:
-        connector, tensors = self.trainer._logger_connector, self._tensors(values)
-        connector._callback_metrics.update(tensors)
-        for name, result in self._epoch_results():
-            result._computed = tensors.get(name, result._computed)
-        for logged in (connector._logged_metrics, *self._epoch.val_loop._logged_outputs):
-            logged.update({name: tensors[name] for name in logged.keys() & tensors.keys()})
-
-    def _own_share(self, result: Any, value: Tensor) -> Tensor:
-        """With `sync_dist`, every rank holds the sum over all of them."""
-        return value / self.trainer.world_size if result.meta.is_sum_reduction and result.meta.sync.should else value
-
-    def _move_only_if_needed(self, result: Any, device: torch.device) -> None:
-        """`self.log` searches all of a result's attributes for tensors to move, which is most of its time."""
-
-        def to(move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            nonlocal device
-            if args == (device,):
-                return result
-            device = args[0] if args else kwargs.get("device", device)
-            return move(*args, **kwargs)
-
-        self._patches.wrap(result, "to", to)
-
-    def _epoch_results(self) -> Iterator[tuple[str, Any]]:
-        results = self.trainer._results
-        if results is None:
-            return
-        for result in results.values():
-            if result.meta.on_epoch and result._computed is not None:
-                for name in results._forked_name(result, on_step=False):
-                    yield name, result
-
-    def _tensors(self, values: Mapping[str, float]) -> dict[str, Tensor]:
-        return dict(
-            zip(values, torch.tensor(list(values.values()), device=self.trainer.strategy.root_device), strict=True)
-        )
-
-
-class _AfterModuleEpochEnd(Callback):
-    """Lightning has no hook between the module's `on_train_epoch_end` and the callbacks that monitor a metric."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        patches = Patches()
-
-        def once(hook: Callable[[], None]) -> None:
-            patches.close()  # Before the user's code runs, which may copy or save the module.
-            hook()
-            self._action()
-
-        patches.wrap(pl_module, "on_train_epoch_end", once)
-
-
-def claim_log_folder(logger: Any) -> None:
-    """Peers that start together in one folder would all pick the same version, and write into each other's logs."""
-    while getattr(logger, "_version", "") is None and "://" not in str(logger.root_dir):
-        try:
-            os.makedirs(logger.log_dir)
-        except FileExistsError:
-            logger._version = None

@@ -1,0 +1,127 @@
+"""Making what was logged for a validation or an epoch one value on all peers."""
+
+from collections.abc import Collection
+
+import msgspec
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_swarm.errors import log, printable
+from lightning_swarm.optimizer.gather import GATHER_PHASES, gather
+from lightning_swarm.optimizer.means import Means, read_means
+from lightning_swarm.optimizer.rounds import Decision, Rounds
+from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.metric_states import NotPoolableError, State, compute_pooled, read_state, state_bytes
+from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.swarm.member import Offer
+from lightning_swarm.swarm.messages import Report
+from lightning_swarm.swarm.reports import add_sums
+
+MAX_STATE_BYTES = 8 << 20
+"""For the states of all metrics on all peers together. Each device has an equal part."""
+
+_States = dict[str, State | None]
+"""One device's metrics. None stands for one that it cannot give."""
+_Pooled = dict[str, tuple[Tensor, int]]
+"""Values, with the peers that they cover."""
+
+
+class Pooling:
+    def __init__(self, fit: Fit, rounds: Rounds, steps: Steps) -> None:
+        self.peers: dict[str, int] = {}
+        """For each logged `Metric`, the peers that its latest value covers."""
+        self._clock = fit.clock
+        self._team = fit.team
+        self._rounds = rounds
+        self._steps = steps
+        self._told: set[str] = set()
+
+    def is_decided(self, phase: int) -> bool:
+        """Whether the others have pooled without this peer. For the leader."""
+        phases = range(phase, phase + GATHER_PHASES + 1)
+        return any(self._rounds.swarm.is_decided((self._clock.step, each)) for each in phases)
+
+    def pool(self, phase: int) -> int:
+        """Return the fewest peers that a `Metric` covers, or 0 if none was logged."""
+        logged = self._steps.logged
+        values, metrics = list(logged.epoch_values()), logged.epoch_metrics()
+        peers = dict.fromkeys(metrics, 1)
+        company = self._team.lead(lambda: len(self._rounds.swarm.members) > 1 or self.is_decided(phase))
+        # A peer takes part in one round at a time, so one that validates or stops between two merges pools nothing.
+        if self._steps.optimizer.settled and (company or self._team.size > 1):
+            pooled: _Pooled = {}
+            in_time = True
+            if company and any(self._team.gather(bool(metrics))):
+                pooled, in_time = self._pool_states(phase, metrics)
+            # Pooled values go through the mean too, as unlike hardware may have rounded them differently.
+            means = Means()
+            for name, value, weight in values:
+                if name in pooled or name not in metrics or in_time:
+                    means.add(name, pooled[name][0] if name in pooled else value, weight)
+            outcome = self._rounds.take_part(
+                (self._clock.step, phase + GATHER_PHASES),
+                lambda: Offer(Report(sums=add_sums(self._team.gather(means.sums())))),
+            )
+            if isinstance(outcome, Decision):
+                logged.set_epoch_values(read_means(outcome.plan.report.sums))
+                peers = {name: pooled[name][1] if name in pooled else len(outcome.plan.shares) for name in metrics}
+        self.peers |= peers
+        return min(peers.values(), default=0)
+
+    def _pool_states(self, phase: int, metrics: dict[str, Metric]) -> tuple[_Pooled, bool]:
+        """Also returns whether this peer was in time."""
+        # A metric may have several names, such as "accuracy" and "accuracy_epoch". It travels under the first.
+        names: dict[int, list[str]] = {}
+        for name in sorted(metrics):
+            names.setdefault(id(metrics[name]), []).append(name)
+        own = self._team.gather(self._read_states({first: metrics[first] for first, *_ in names.values()}))
+        # Twice the limit leaves room for names and shapes, and for members that have just come.
+        gathered = gather(self._rounds, (self._clock.step, phase), msgspec.msgpack.encode(own), 2 * MAX_STATE_BYTES)
+        peers = _decode(gathered.parts)
+        pooled: _Pooled = {}
+        for first, *others in names.values():
+            covered = [devices for devices in peers if any(first in states for states in devices)]
+            parts = [states[first] for devices in covered for states in devices if first in states]
+            if (value := self._compute(first, metrics[first], parts)) is not None:
+                pooled |= dict.fromkeys([first, *others], (value, len(covered)))
+        return pooled, gathered.in_time
+
+    def _read_states(self, metrics: dict[str, Metric]) -> _States:
+        room = MAX_STATE_BYTES // self._team.size // max(2, self._rounds.peers)
+        states: _States = dict.fromkeys(metrics)
+        for name, metric in metrics.items():
+            try:
+                states[name] = state = read_state(metric, room)
+                room -= state_bytes(state)
+            except NotPoolableError as error:
+                self._tell(name, str(error))
+        return states
+
+    def _compute(self, name: str, metric: Metric, parts: list[State | None]) -> Tensor | None:
+        if not parts:
+            return None
+        if None in parts:
+            self._tell(name, "another peer cannot give its state. That peer's log says why")
+            return None
+        try:
+            return torch.as_tensor(compute_pooled(metric, [part for part in parts if part is not None])).reshape(())
+        except Exception as error:  # The metric's own code runs here, on states from other peers.
+            self._tell(name, f"their states do not merge ({printable(error, 120)}). Use one metric on all peers")
+            return None
+
+    def _tell(self, name: str, reason: str) -> None:
+        if name not in self._told and not self._team.rank:
+            self._told.add(name)
+            log.warning(f"Swarm: '{printable(name)}' is only the mean of the peers' results, as {reason}.")
+
+
+def _decode(parts: Collection[bytes]) -> list[list[_States]]:
+    """By peer and device. A part that cannot be read is left out, on every peer alike."""
+    peers = []
+    for part in parts:
+        try:
+            peers.append(msgspec.msgpack.decode(part, type=list[_States]))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
+    return peers

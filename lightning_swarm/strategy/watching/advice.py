@@ -1,0 +1,130 @@
+"""What would help a run that spends much of its time waiting, worked out from what its steps took."""
+
+import math
+import time
+from typing import NamedTuple
+
+from lightning_swarm.errors import log
+from lightning_swarm.strategy.algorithms import DiLoCo
+from lightning_swarm.strategy.options import Settings
+from lightning_swarm.swarm.swarm import Swarm
+
+WAITING_SHARE = 0.3
+MIN_STEPS, MIN_SECONDS = 10, 30.0
+_MIN_MERGES = 4
+_SKIPPED_STEPS = 2
+# How many times fewer bytes "4bit" sends.
+_SAVING = {"none": 7.75, "fp16": 3.9, "8bit": 2.0}
+# An exchange that is smaller or slower than this is held up by round trips, and one that is faster by the processor.
+_MIN_BYTES, _MIN_BYTES_A_SECOND, _MAX_BYTES_A_SECOND = 30e3, 60e3, 125e6
+_LARGER_STEP = 4
+
+
+class Cost(NamedTuple):
+    seconds: float
+    waited: float
+    exchanging: float
+    """The part of `waited` in which tensors were on their way. The rest went to other peers' batches, and messages."""
+    bytes: float
+
+
+class Adviser:
+    """Counts only steps in which the swarm did nothing but train, with the same members throughout."""
+
+    def __init__(self, settings: Settings, swarm: Swarm) -> None:
+        self._settings = settings
+        self._swarm = swarm
+        self._told = False
+        self._costs: list[Cost] = []
+        self._seconds = 0.0
+        self._began: tuple[object, Cost] | None = None
+        self._calm_steps = 0
+
+    def begin_step(self, step: int, *, at_milestone: bool) -> None:
+        algorithm, self._began = self._settings.algorithm, None
+        # Where rounds overlap training, they are still waited for in the warm-up and before validation.
+        exceptional = (algorithm and step < algorithm.warmup_steps) or (
+            at_milestone and (algorithm or self._settings.optimizer.delayed)
+        )
+        if not self._told and not exceptional:
+            self._began = self._situation(), self._totals()
+
+    def jumped(self) -> None:
+        self._began, self._calm_steps = None, 0
+
+    def end_step(self) -> None:
+        if self._began is None:
+            return
+        (situation, before), self._began = self._began, None
+        self._calm_steps = self._calm_steps + 1 if situation and situation == self._situation() else 0
+        if self._calm_steps <= _SKIPPED_STEPS:
+            return
+        self._costs.append(Cost._make(now - then for now, then in zip(self._totals(), before, strict=True)))
+        self._seconds += self._costs[-1].seconds
+        span = self._settings.algorithm.sync_every if self._settings.algorithm else 1
+        if len(self._costs) >= max(MIN_STEPS, _MIN_MERGES * span) and self._seconds >= MIN_SECONDS:
+            costs, self._costs, self._seconds = self._costs, [], 0.0
+            self._judge(costs)
+
+    def _judge(self, costs: list[Cost]) -> None:
+        seconds, waited, *_ = totals = Cost._make(map(sum, zip(*costs, strict=True)))
+        worst = max(cost.waited for cost in costs)  # One long wait, as for a frozen peer, proves nothing.
+        if waited - worst > WAITING_SHARE * (seconds - worst):
+            self._told = True
+            log.info(
+                f"Swarm: this peer spent {waited / seconds:.0%} of the last {len(costs):,} steps waiting, "
+                + advise(Cost._make(total / len(costs) for total in totals), self._settings)
+            )
+
+    def _situation(self) -> object:
+        """None unless it is one of plain training."""
+        peer = self._swarm.peer
+        members = tuple(peer.node.members)
+        plain = len(members) >= max(2, self._settings.min_peers) and not peer.node.member.resting
+        return (members, self._swarm.replays) if plain and not peer.uploads.sending else None
+
+    def _totals(self) -> Cost:
+        waiter, links = self._swarm.waiter, self._swarm.peer.links
+        moved = max(links.bytes_sent, links.bytes_received)
+        return Cost(time.monotonic(), waiter.seconds_waited, waiter.seconds_in_transfers, moved)
+
+
+def advise(step: Cost, settings: Settings) -> str:
+    """The cause of an average step's wait, and what to set."""
+    computing = max(step.seconds - step.waited, 1e-6)
+
+    def gain(seconds: float) -> str:
+        return f"up to {step.seconds / seconds:.1f}x as fast"
+
+    def diloco(round_seconds: float, busy: float, at_least: int = DiLoCo.sync_every) -> str:
+        steps = max(at_least, 5 * math.ceil(1.2 * round_seconds / busy / 5))
+        return f"algorithm=DiLoCo(sync_every={steps}) ({gain(busy)}, at a few percent of loss on short runs)"
+
+    def either(cause: str, *choices: str) -> str:
+        return f"{cause}. On every peer, set {', or '.join(choices)}."
+
+    if algorithm := settings.algorithm:
+        return either("for merges", diloco(algorithm.sync_every * step.seconds, computing, 2 * algorithm.sync_every))
+    if step.exchanging < step.waited / 4:
+        larger = f"target_batch_size={_LARGER_STEP * settings.target_batch_size}"
+        cause = "mostly for slower peers to finish their batches, which compression cannot help"
+        fewer_steps = f"{larger} ({gain(computing + step.waited / _LARGER_STEP)} in samples, with fewer steps)"
+        return f"{either(cause, fewer_steps)} Or give the slower peers smaller batches."
+    delayed = settings.optimizer.delayed
+    exchange = step.seconds if delayed else step.exchanging  # A delayed one has been under way all through the step.
+    speed = step.bytes / exchange
+    by_bytes = step.bytes > _MIN_BYTES and _MIN_BYTES_A_SECOND < speed < _MAX_BYTES_A_SECOND
+    if by_bytes:
+        cause = f"mostly for {step.bytes / 1e6:.3g} MB a step to travel at {speed * 8 / 1e6:.3g} Mbit/s"
+        busy, saving = step.seconds - step.exchanging, _SAVING.get(settings.grad_codec, 1.0)
+    else:
+        cause, busy, saving = "for exchanges that compression would not shorten", computing, 1.0
+        exchange = max(exchange, step.waited)
+    choices = []
+    if saving > 1:
+        shorter = max(busy, exchange / saving) if delayed else busy + exchange / saving
+        choices.append(f'grad_compression="4bit" ({gain(shorter)}, at no measurable cost in loss)')
+    if not delayed and step.seconds / max(busy, exchange) >= 1.2:
+        choices.append(f"delay_grad_averaging=True ({gain(max(busy, exchange))}, with gradients one step old)")
+    instead = " in place of the present setting" * (delayed or settings.grad_codec != "none")
+    return either(cause, *choices, diloco(exchange / saving, busy) + instead)

@@ -1,0 +1,72 @@
+"""Noticing that peers draw the same batches.
+
+Each peer remembers the fingerprints of its first batches, and sends a few of them with its reports.
+"""
+
+import secrets
+
+from lightning_swarm.errors import log
+from lightning_swarm.optimizer.means import Means
+from lightning_swarm.strategy.batches import fingerprint
+from lightning_swarm.strategy.fit import Fit
+
+# Twice as far as a joiner skips into a stream.
+_REMEMBERED_BATCHES = 512
+_SENT, _ENOUGH_MATCHES = 8, 6
+_MAX_SENDERS = 64
+
+
+class Duplicates:
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self._sender = secrets.token_hex(3)
+        self._active = True
+        self._drawn = self._sent = 0
+        self._sent_in = -1
+        self._own: dict[int, int] = {}
+        """The step of each fingerprint."""
+        self._theirs: dict[str, dict[int, int]] = {}
+        self._compared = 0
+
+    def before_batch(self, means: Means, peers: int) -> None:
+        if not self._active or self._drawn >= _REMEMBERED_BATCHES:
+            return
+        self._drawn += 1
+        step, mark = self._fit.clock.step, fingerprint(self._fit.stream.latest)
+        if mark is None or mark in self._own:
+            self._active = False  # Data that is constant, or has been through once, is the same everywhere by nature.
+            return
+        self._own[mark] = step
+        if peers > 1 and self._sent < _SENT and self._sent_in != step:
+            self._sent, self._sent_in = self._sent + 1, step
+            means.mark(f"{self._sender} {mark} {step}")
+
+    def after_merge(self, marks: list[str]) -> None:
+        if not self._active or not (marks or (self._theirs and self._compared < self._drawn)):
+            return
+        self._compared = self._drawn
+        for text in marks:
+            match text.split():
+                case sender, mark, step if sender != self._sender and (mark + step).isdecimal() and len(text) < 50:
+                    if sender in self._theirs or len(self._theirs) < _MAX_SENDERS:
+                        theirs = self._theirs.setdefault(sender, {})
+                        if len(theirs) < _SENT:
+                            theirs[int(mark)] = int(step)
+        for theirs in self._theirs.values():
+            gaps = [abs(step - self._own[mark]) for mark, step in theirs.items() if mark in self._own]
+            if len(gaps := [gap for gap in gaps if self._is_waste(gap)]) >= _ENOUGH_MATCHES:
+                self._active = False
+                log.warning(
+                    f"Swarm: peers are seeing the same samples: this peer has drawn {len(gaps)} of {len(theirs)} "
+                    f"batches that another one reported, at most {max(gaps):,} steps apart. Shuffle or shard the data "
+                    "with a seed that differs between peers, and leave Trainer(use_distributed_sampler=True)."
+                )
+                return
+
+    def _is_waste(self, gap: int) -> bool:
+        """A finite set comes round in every epoch anyway, so only batches that are close together count."""
+        stream, target = self._fit.stream, self._fit.settings.target_batch_size
+        if stream.length is None:
+            return True
+        steps_in_pass = stream.length * stream.size * self._fit.team.size / target
+        return steps_in_pass > _SENT and gap <= steps_in_pass / 10

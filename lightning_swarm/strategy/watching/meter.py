@@ -1,0 +1,115 @@
+"""Measuring a run. Training only notes a few numbers at each merge, and the figures are worked out when asked for."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from lightning_swarm.optimizer.means import LOSS, read_means
+from lightning_swarm.optimizer.rounds import Rounds
+from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.strategy.stats import SwarmStats
+from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.swarm.messages import WORK
+
+_RECENT_MERGES = 20
+
+
+class Totals(NamedTuple):
+    seconds: float
+    steps: int
+    samples: int
+    own_samples: int
+    waited: float
+
+    def since(self, earlier: "Totals") -> "Totals":
+        return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
+
+
+class Meter:
+    def __init__(self, fit: Fit, rounds: Rounds, steps: Steps) -> None:
+        self.downloads = 0
+        self._fit = fit
+        self._rounds = rounds
+        self._steps = steps
+        self._merges: deque[Totals] = deque(maxlen=_RECENT_MERGES + 1)
+        self.restart()
+
+    @property
+    def totals(self) -> Totals:
+        clock, own = self._fit.clock, self._steps.optimizer.tally.merged_samples
+        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.swarm.waiter.seconds_waited)
+
+    @property
+    def peers(self) -> int:
+        swarm = self._rounds.swarm
+        return len(swarm.members) if swarm.connected else self._rounds.peers
+
+    @property
+    def step_samples(self) -> int:
+        swarm, own = self._rounds.swarm, self._steps.optimizer.tally.samples
+        target = part = self._fit.settings.target_batch_size
+        if swarm.connected and self.peers > 1:
+            member = swarm.peer.node.member
+            share = member.share
+            part = round(share.samples) if share else member.wanted((self._fit.clock.step, WORK))
+        return min(target, own * target // (part or target))
+
+    def restart(self) -> None:
+        """Rates must not span a jump of the clock."""
+        self._merges.clear()
+        self._start = self.totals
+
+    def note_step(self) -> bool:
+        """Return whether a merge has come in."""
+        merged = self._fit.clock.samples != (self._merges[-1] if self._merges else self._start).samples
+        if merged:
+            self._merges.append(self.totals)
+        return merged
+
+    def read(self) -> SwarmStats:
+        swarm, clock, tally = self._rounds.swarm, self._fit.clock, self._steps.optimizer.tally
+        peer, merge = swarm.peer if swarm.connected else None, self._rounds.last_merge
+        # The first merge includes the start-up, so it counts only until there is a second.
+        merges = list(self._merges) or [self._start]
+        recent = merges[-1].since(merges[0] if len(merges) > 1 else self._start)
+        return SwarmStats(
+            peers=self.peers,
+            peers_merged=sum(map(bool, merge.plan.shares.values())) if merge else 0,
+            step=clock.step,
+            step_samples=self.step_samples,
+            loss=read_means(merge.plan.report.sums).get(LOSS) if merge else None,
+            samples_per_second=recent.samples / (recent.seconds or 1),
+            share=min(1.0, recent.own_samples / (recent.samples or 1)),
+            waiting_share=min(1.0, recent.waited / (recent.seconds or 1)),
+            samples=tally.merged_samples,
+            total_samples=clock.samples,
+            merged_step=swarm.applied.steps if peer else clock.step,
+            dropped_batches=dict(tally.dropped),
+            refused_updates={name: dict(each) for name, each in peer.news.refused.items()} if peer else {},
+            downloads=self.downloads,
+            replays=swarm.replays,
+            repairs=self._steps.reconciler.repairs,
+            bytes_sent=peer.links.bytes_sent if peer else 0,
+            bytes_received=peer.links.bytes_received if peer else 0,
+            seconds_waited=swarm.waiter.seconds_waited,
+        )
+
+    def figures(self) -> dict[str, float]:
+        """For loggers."""
+        stats = self.read()
+        values = {name: getattr(stats, name) for name in _LOGGED} | {
+            "dropped_batches": sum(stats.dropped_batches.values())
+        }
+        return {f"swarm/{name}": value for name, value in values.items() if value is not None}
+
+
+_LOGGED = (
+    "loss",
+    "samples_per_second",
+    "share",
+    "peers",
+    "peers_merged",
+    "waiting_share",
+    "bytes_sent",
+    "bytes_received",
+)
