@@ -15,6 +15,8 @@ OVERFLOW_BATCHES = 50
 # Reading the weights takes a pass over them, so it happens after these merges only.
 WEIGHT_CHECKS = (1, 5, 50, 500, 5000, 50_000)
 SHARE_MERGES, SHARE_SECONDS = 20, 30.0
+LITTLE_SHARE = 0.1
+"""Of an even share."""
 
 
 class Diagnoses:
@@ -84,7 +86,7 @@ class Diagnoses:
 
     def _check_share(self, recent: Totals, peers: int, late: int) -> None:
         share = recent.own_samples / max(1, recent.samples)
-        if share < min(0.02, 0.1 / peers):
+        if share < LITTLE_SHARE / peers:
             self._warn(
                 "this peer contributes almost nothing",
                 f"{share:.1%} of the samples in the last {recent.steps:,} steps. {self._remedy(recent, peers, late)}",
