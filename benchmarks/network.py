@@ -67,6 +67,10 @@ class Host:
     def bytes_sent(self) -> int:
         return int(_run(self.namespace, "cat /sys/class/net/eth0/statistics/tx_bytes"))
 
+    @property
+    def bytes_on_loopback(self) -> int:
+        return int(_run(self.namespace, "cat /sys/class/net/lo/statistics/tx_bytes"))
+
     @contextlib.contextmanager
     def as_router(self, forwarded_port: int | None = None) -> Iterator["Host"]:
         """Give a machine behind this one, which masquerades for it."""

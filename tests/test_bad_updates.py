@@ -3,25 +3,11 @@
 import pytest
 import torch
 from harness import Net, assert_matches_replay, assert_one_model
-from msgspec.structs import replace
 
+from benchmarks.faults.spoiling import spoil
 from lightning_swarm import SwarmError
-from lightning_swarm.optimizer.packing import Packer
 
 SWARM = {"target_batch_size": 48}
-
-
-def spoil(factor=1.0, lie=False, **fields):
-    offer = Packer.offer
-
-    def faulty(self, report, vector, **options):
-        if vector is None:
-            return offer(self, report, vector, **options)
-        honest, spoilt = offer(self, report, vector, **options), offer(self, report, vector * factor, **options)
-        return type(spoilt)(replace((honest if lie else spoilt).report, **fields), spoilt.vector)
-
-    Packer.offer = faulty
-
 
 FAULTS = {
     "not finite": {"factor": torch.nan},

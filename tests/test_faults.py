@@ -14,6 +14,7 @@ from lightning_swarm.swarm.butterfly import Butterfly
 from lightning_swarm.swarm.exchanges import Exchanges
 from lightning_swarm.swarm.messages import Chunk
 from lightning_swarm.swarm.transfer import Uploads
+from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.seed import seed_node
 
 SWARM = {"target_batch_size": 48}
@@ -197,7 +198,6 @@ def test_joiner_does_not_pass_its_random_weights_off_as_a_lost_swarm(peers, tmp_
 
 
 def kill_daemon():
-    wait_until(lambda: psutil.Process().children())
     psutil.Process().children()[0].kill()
 
 
@@ -213,9 +213,18 @@ def test_peer_outlives_its_daemon(peers, victim):
 
 
 def test_daemon_that_keeps_dying_is_an_error(peers):
-    killing = on("on_after_backward", lambda *_: kill_daemon())
+    def kill_each_new_one():
+        restart = Endpoint.restart
+
+        async def faulty(self):
+            await restart(self)
+            kill_daemon()
+
+        Endpoint.restart = faulty
+
+    killing = [on("on_after_backward", once(kill_daemon))]
     with pytest.raises(SwarmError, match=r"daemon \(p2pd\) has exited 6 times"):
-        peers.start(SWARM, model=Net(pause=0.7), callbacks=[killing], max_steps=30).result()
+        peers.start(SWARM, model=Net(pause=0.1), prepare=kill_each_new_one, callbacks=killing, max_steps=200).result()
 
 
 def test_survivor_of_two_kills_at_once_goes_on(peers):

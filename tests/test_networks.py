@@ -169,8 +169,14 @@ def test_saturated_links_lose_no_member(site):
 def test_peer_with_a_very_slow_link_sits_out_and_still_ends_with_the_model(site):
     swarm = SWARM | {"matchmaking_time": 0.3, "grad_compression": "4bit"}
     with network.hosts(3) as hosts:
-        hosts[2].shape(1)
-        started = [site.start(host, swarm, 3, model=wide_net(4000), max_steps=25) for host in hosts]
+        slow = hosts[2]
+        hooks = [
+            on("on_train_batch_start", lambda *_: slow.shape(0.15), step=2),
+            on("on_train_batch_start", lambda *_: slow.shape(2), step=20),  # Or the others would not stay for it.
+        ]
+        started = [
+            site.start(host, swarm, 3, hooks * (host is hosts[0]), model=wide_net(4000), max_steps=25) for host in hosts
+        ]
         records = [each.result() for each in started]
     assert_one_model(*records)
     assert records[2].said("its link is far slower than the others'. It would be useful with")

@@ -1,6 +1,7 @@
 """The one place that imports hivemind, undoing what that import does to the whole process."""
 
 import asyncio
+import contextlib
 import logging
 import multiprocessing
 import sys
@@ -19,7 +20,8 @@ with warnings.catch_warnings():
     from hivemind.dht.node import DHTNode
     from hivemind.dht.validation import DHTRecord, RecordValidatorBase
     from hivemind.p2p import P2P, P2PDaemonError, P2PHandlerError, PeerID
-    from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+    from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, raise_if_failed, read_pbmsg_safe, write_pbmsg
+    from hivemind.proto import p2pd_pb2
     from hivemind.utils import get_dht_time
     from hivemind.utils.multiaddr import Multiaddr
 torch.multiprocessing.set_sharing_strategy(_sharing_strategy)
@@ -63,8 +65,14 @@ class Daemon(P2P):
     def _make_process_args(self, *args: Any, **kwargs: Any) -> list[str]:
         return [sys.executable, "-ISc", _IN_OWN_SESSION, *P2P._make_process_args(*args, **kwargs, **self.flags)]
 
-    async def connect(self, peer: PeerID, addresses: Iterable[Multiaddr]) -> None:
-        await self._client.connect(peer, addresses)
+    async def connect(self, peer: PeerID, addresses: Iterable[Multiaddr], seconds: int = 60) -> None:
+        """hivemind's own call has no way to make the daemon give the dial up."""
+        dial = p2pd_pb2.ConnectRequest(peer=peer.to_bytes(), addrs=[a.to_bytes() for a in addresses], timeout=seconds)
+        reader, writer = await self._client.control.daemon_connector.open_connection()
+        with contextlib.closing(writer):
+            await write_pbmsg(writer, p2pd_pb2.Request(type=p2pd_pb2.Request.CONNECT, connect=dial))
+            await read_pbmsg_safe(reader, response := p2pd_pb2.Response())
+        raise_if_failed(response)
 
     async def disconnect(self, peer: PeerID) -> None:
         await self._client.disconnect(peer)

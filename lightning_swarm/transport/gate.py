@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from lightning_swarm.errors import log, printable
-from lightning_swarm.transport.addresses import is_valid, split_peer_address
+from lightning_swarm.transport.addresses import is_public, is_valid, split_peer_address
 from lightning_swarm.transport.admission import PROOF_BYTES, Admission
 from lightning_swarm.transport.engine import NETWORK_ERRORS, Daemon, PeerID
 from lightning_swarm.transport.names import short_name
@@ -24,6 +24,9 @@ Handler = Callable[[str, Stream], Awaitable[None]]
 OPEN_SECONDS = 10.0
 MAX_STRANGERS = 256
 MAX_STREAMS_PER_PEER = 32
+# After a dial that has run into libp2p's own limit, of 5 or 15 s, it refuses that address for 5 s and up to 5 minutes
+# more. One that is called off earlier leaves no such mark, so a partition heals at once.
+_PRIVATE_DIAL_SECONDS, _PUBLIC_DIAL_SECONDS = 4, 9
 _MAX_BOOK_ENTRIES = 1024
 _MAX_ADDRESSES = 16
 
@@ -68,8 +71,10 @@ class Gate:
                 del self.book[next(iter(self.book))]
 
     async def connect(self, identity: str) -> None:
-        locations = [split_peer_address(address)[1] for address in self.book.get(identity, ())]
-        await asyncio.wait_for(self.daemon.connect(PeerID.from_base58(identity), locations), OPEN_SECONDS)
+        addresses = self.book.get(identity, [])
+        locations = [split_peer_address(address)[1] for address in addresses]
+        seconds = _PUBLIC_DIAL_SECONDS if any(map(is_public, addresses)) else _PRIVATE_DIAL_SECONDS
+        await asyncio.wait_for(self.daemon.connect(PeerID.from_base58(identity), locations, seconds), OPEN_SECONDS)
 
     async def disconnect(self, identity: str) -> None:
         with contextlib.suppress(*NETWORK_ERRORS):
