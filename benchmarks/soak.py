@@ -54,7 +54,7 @@ class Soak:
                 self._measure(spared)
             fault = self._strike(spared)
             fault.ended = time.monotonic()
-            crew.settle(MAX_RECOVERY_SECONDS)
+            crew.settle(4 * MAX_RECOVERY_SECONDS)
             fault.recovered = time.monotonic()
             print(
                 f"{fault.began - started:6.0f} s, step {crew.peers[0].steps()[-1].step}: {fault.kind} of "
@@ -118,7 +118,7 @@ class Soak:
         times = sorted(step.time for _, step in self._steps(apart=False))
         pause = max((later - earlier for earlier, later in itertools.pairwise(times)), default=0)
         recoveries = [fault.recovered - fault.ended for fault in self._faults] or [0]
-        return pause <= MAX_PAUSE_SECONDS and max(recoveries) <= MAX_RECOVERY_SECONDS + 1, (
+        return pause <= MAX_PAUSE_SECONDS and max(recoveries) <= MAX_RECOVERY_SECONDS, (
             f"no hang: the longest pause was {pause:.1f} s; all peers contributed again "
             f"{median(recoveries):.1f} s after a fault's end in the median, and {max(recoveries):.1f} s at most"
         )

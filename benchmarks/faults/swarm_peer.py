@@ -1,6 +1,5 @@
 """A Lightning Trainer under SwarmStrategy, with the default addresses and timeouts."""
 
-import contextlib
 import os
 import time
 import zlib
@@ -43,13 +42,12 @@ class Module(LightningModule):
         if self.global_step == self._noted_step:
             return
         self._noted_step, strategy = self.global_step, self.trainer.strategy
-        stats, is_exact = strategy.stats, self.job.algorithm == "exact"
-        with contextlib.nullcontext() if is_exact else strategy.shared_weights():
-            digest = self._digest()
+        with strategy.shared_weights():
+            stats, digest = strategy.stats, self._digest()
         self.job.note(
             "step",
             step=self.global_step,
-            merged=self.global_step if is_exact else stats.merged_step,
+            merged=stats.merged_step,
             digest=digest,
             **{name: getattr(stats, name) for name in ("peers", "samples", "total_samples", "downloads", "replays")},
         )

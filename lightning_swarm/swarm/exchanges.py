@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lightning_swarm.swarm.butterfly import Butterfly, FalseValuesError
 from lightning_swarm.swarm.ledger import MAX_NAMED_PEERS
@@ -10,7 +10,7 @@ from lightning_swarm.swarm.member import Member, StartExchange
 from lightning_swarm.swarm.messages import Chunk, Stalled, Waiting
 from lightning_swarm.swarm.rules import Rules
 from lightning_swarm.transport.links import Links
-from lightning_swarm.transport.stream import BadFrameError
+from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHANNEL = "tensors"
 # Pieces may overtake their plan, which comes from another peer. Past this, their sender has to wait.
@@ -34,7 +34,7 @@ class Exchanges:
         self._task: asyncio.Task[None] | None = None
 
     def start(self, start: StartExchange) -> None:
-        butterfly = Butterfly(self._name, start, lambda peer, frames: self._links.send(peer, CHANNEL, frames))
+        butterfly = Butterfly(self._name, start, self._send)
         self._current = butterfly
         self._started = self.last_progress = time.monotonic()
         self._task = asyncio.create_task(self._run(butterfly))
@@ -83,6 +83,10 @@ class Exchanges:
             if waiting != self._waiting:
                 self._waiting = waiting
                 self._tell(lambda member: member.tell(waiting))
+
+    def _send(self, peer: str, frames: Iterable[Frame]) -> None:
+        # Just after an outage, libp2p may refuse to dial. That must not count against a member that has come back.
+        self._links.send(peer, CHANNEL, frames, patient=True)
 
     async def _run(self, butterfly: Butterfly) -> None:
         early, self._early = self._early, {}

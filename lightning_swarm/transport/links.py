@@ -27,7 +27,8 @@ _REDIAL_SECONDS = 0.2
 
 
 class _Outgoing:
-    def __init__(self) -> None:
+    def __init__(self, patient: bool) -> None:
+        self.patient = patient
         self.queue: deque[Iterator[Frame]] = deque()
         self.wake = asyncio.Event()
         self.called = asyncio.Event()
@@ -58,11 +59,15 @@ class Links:
         # With the birth time in the service's name, a dial to an earlier life of the same identity fails.
         await self._gate.serve(birth_of(self._card.name), self._read)
 
-    def send(self, peer: str, channel: str, frames: Iterable[Frame]) -> None:
-        """Queue frames. They are drawn from `frames` no faster than the link takes them."""
+    def send(self, peer: str, channel: str, frames: Iterable[Frame], *, patient: bool = False) -> None:
+        """Queue frames. They are drawn from `frames` no faster than the link takes them.
+
+        `patient` is for a peer that is known to be alive: a dial that fails is tried again for some seconds.
+        """
         link = self._outgoing.get((peer, channel))
         if link is None:
-            link = self._outgoing[peer, channel] = _Outgoing()
+            # A client may be about to call, or to book its relay.
+            link = self._outgoing[peer, channel] = _Outgoing(patient or is_client(peer))
             link.task = self._spawn(self._write(peer, channel, link))
         link.queue.append(iter(frames))
         link.wake.set()
@@ -113,7 +118,7 @@ class Links:
 
     async def _connect(self, peer: str, link: _Outgoing) -> None:
         """A dial that began in an outage takes long to fail, so the peer's own call ends it."""
-        dialling, called = asyncio.create_task(self._dial(peer)), asyncio.create_task(link.called.wait())
+        dialling, called = asyncio.create_task(self._dial(peer, link)), asyncio.create_task(link.called.wait())
         try:
             await asyncio.wait([dialling, called], return_when=asyncio.FIRST_COMPLETED)
             if not called.done():
@@ -122,9 +127,9 @@ class Links:
             dialling.cancel()
             called.cancel()
 
-    async def _dial(self, peer: str) -> None:
+    async def _dial(self, peer: str, link: _Outgoing) -> None:
         deadline = time.monotonic() + OPEN_SECONDS / 2
-        while is_client(peer) and time.monotonic() < deadline:  # It may be about to call, or to book its relay.
+        while link.patient and time.monotonic() < deadline:
             with contextlib.suppress(*NETWORK_ERRORS):
                 return await self._gate.connect(identity_of(peer))
             await asyncio.sleep(_REDIAL_SECONDS)
