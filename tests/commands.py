@@ -29,7 +29,7 @@ class Command:
 
     def wait_for(self, text):
         wait_until(lambda: text in self.output or not self.process.is_alive())
-        assert text in self.output
+        assert text in self.output, self.output
         return self.output
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from lightning_swarm.errors import printable
 from lightning_swarm.swarm.overview import Overview, PeerView
 from lightning_swarm.transport.addresses import place_of
-from lightning_swarm.transport.names import short_name
+from lightning_swarm.transport.names import is_client, short_name
 
 _EVENTS = 5
 _CURVE_ROWS = 10
@@ -100,7 +100,7 @@ def _table(peers: list[PeerView], total_speed: float) -> Table:
         trouble += [f"{peer.refused_updates} refused"] * bool(peer.refused_updates)
         table.add_row(
             Text(short_name(peer.name)),
-            Text(printable(place_of(peer.addresses[0])) if peer.addresses and peer.role != "client" else "-"),
+            Text(printable(place_of(peer.addresses[0])) if peer.addresses and not is_client(peer.name) else "-"),
             Text(_speed(peer.samples_per_second)),
             Text(f"{share:.0%}"),
             Bar(1, 0, share, color="green"),
