@@ -255,7 +255,7 @@ def hold_for_peers(count, step, signal):
 
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning_swarm", "torch._dynamo", "pytest"])
+_context.set_forkserver_preload(["lightning_swarm.strategy", "torch._dynamo", "pytest"])
 
 
 def _serve(payload, connection, environment):

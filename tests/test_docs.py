@@ -26,7 +26,7 @@ def blocks(language):
 @blocks("python")
 def test_python_runs(code):
     readers_names = {"model": Net(), "train_loader": loader(256), "torch": torch}
-    exec(code, readers_names | vars(lightning_swarm) | vars(torch.optim.lr_scheduler))
+    exec(code, readers_names | {"SwarmStrategy": lightning_swarm.SwarmStrategy} | vars(torch.optim.lr_scheduler))
 
 
 @blocks("yaml")

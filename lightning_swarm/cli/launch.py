@@ -11,7 +11,7 @@ from typing import IO
 
 import torch
 
-from lightning_swarm.strategy.options import STARTING_PEERS_VARIABLE
+from lightning_swarm.swarm.rules import STARTING_PEERS_VARIABLE
 from lightning_swarm.transport.access import INITIAL_PEERS_VARIABLES
 from lightning_swarm.transport.invite import given_invite
 from lightning_swarm.transport.seed import seed_node

@@ -1,1 +1,9 @@
 """Lightning's hooks: the clock, data, precision, devices and checkpoints."""
+
+from lightning_swarm.strategy.algorithms import DiLoCo
+from lightning_swarm.strategy.changes import Change
+from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions
+from lightning_swarm.strategy.stats import SwarmStats
+from lightning_swarm.strategy.strategy import SwarmStrategy
+
+__all__ = ["Change", "DiLoCo", "MemoryOptions", "NetworkOptions", "OptimizerOptions", "SwarmStats", "SwarmStrategy"]

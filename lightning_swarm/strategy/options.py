@@ -13,12 +13,11 @@ from lightning_swarm.strategy import checks
 from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.changes import Change
 from lightning_swarm.swarm.messages import CodecName
-from lightning_swarm.swarm.rules import Rules
+from lightning_swarm.swarm.rules import STARTING_PEERS_VARIABLE, Rules
 from lightning_swarm.transport.access import Access
-from lightning_swarm.transport.addresses import read_addresses
+from lightning_swarm.transport.addresses import read_announced
 from lightning_swarm.transport.engine import compression
 
-STARTING_PEERS_VARIABLE = "SWARM_STARTING_PEERS"
 _HIVEMIND_CODECS: dict[type, CodecName] = {
     compression.NoCompression: "none",
     compression.Float16Compression: "fp16",
@@ -116,10 +115,7 @@ class NetworkOptions:
         checks.store(
             self, **{name: checks.path(name, getattr(self, name)) for name in ("secret_file", "identity_file")}
         )
-        announced = read_addresses("announce_maddrs", self.announce_maddrs, names_peer=False)
-        if any(address.endswith("/0") for address in announced):
-            raise checks.bad_value("announce_maddrs", "addresses with the port that others call, not 0", announced)
-        checks.store(self, announce_maddrs=announced or None)
+        checks.store(self, announce_maddrs=read_announced(self.announce_maddrs) or None)
         _check_times(self)
         if self.heartbeat_timeout < 0.5:
             raise checks.bad_value("heartbeat_timeout", "at least 0.5 seconds", self.heartbeat_timeout)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+STARTING_PEERS_VARIABLE = "SWARM_STARTING_PEERS"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
