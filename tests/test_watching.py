@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_swarm.strategy.terminal import write_above_bars
 from lightning_swarm.swarm.swarm import Swarm
 
 SWARM = {"target_batch_size": 32}
@@ -37,6 +38,13 @@ def test_bar_shows_steps_samples_and_peers(monkeypatch, kind):
     assert re.search(r"\b3/8\b[^\r\n]*step=3,? samples=16/32,? peers=1", text)
     assert re.search(r"\b8/8\b[^\r\n]*step=8", text)
     assert "9/" not in text
+
+
+def test_long_line_stays_whole_above_a_rich_bar():
+    output, line = io.StringIO(), "SWARM_INVITE=[bold]" + "x" * 300
+    say = on("on_train_start", lambda *_: write_above_bars(f"{line}\n", sys.stdout))
+    train(swarm=SWARM, max_steps=1, callbacks=[make_bar("rich", output), say], enable_progress_bar=True)
+    assert line in output.getvalue()
 
 
 def test_joiner_shows_its_download(peers, tmp_path):

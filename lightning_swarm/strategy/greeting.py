@@ -1,6 +1,9 @@
 """What a peer says once it is connected."""
 
+import sys
+
 from lightning_swarm.errors import log
+from lightning_swarm.strategy.terminal import write_above_bars
 from lightning_swarm.swarm.swarm import Swarm
 from lightning_swarm.transport.addresses import is_loopback, is_public
 from lightning_swarm.transport.endpoint import Endpoint
@@ -16,10 +19,8 @@ def greet(endpoint: Endpoint, swarm: Swarm, run_id: str) -> None:
     elif endpoint.made_secret:
         log.info(f"{news} {reach_of(addresses)}")
         # Not through the log, which is often kept and shared.
-        print(
-            f"To join, run the same script with this secret invite:\n  {INVITE_VARIABLE}={endpoint.invite(run_id)}",
-            flush=True,
-        )
+        invite = f"{INVITE_VARIABLE}={endpoint.invite(run_id)}"
+        write_above_bars(f"To join, run the same script with this secret invite:\n  {invite}\n", sys.stdout)
     else:
         secret = " the same secret and" * endpoint.has_secret
         log.info(f"{news} Others join by running the same script with{secret}\n  INITIAL_PEERS={','.join(addresses)}")

@@ -1,17 +1,16 @@
 """Lightning's progress bars, in a swarm."""
 
-import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 
-from lightning_swarm.errors import log
 from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.strategy.terminal import log_above_bars
 
 _REDRAW_SECONDS = 0.1
 _DOWNLOAD = "Downloading the swarm's state"
@@ -38,8 +37,7 @@ class Bars:
             RichProgressBar.on_train_batch_end,
         ):
             patches.wrap(self._bar, "on_train_batch_end", self._after_batch)
-        for handler in _console_handlers():
-            patches.set(handler, "stream", _AboveBars())
+        log_above_bars(patches)
 
     def show_download(self, received: int, total: int) -> None:
         bar = self._bar
@@ -70,21 +68,3 @@ class Bars:
         if stepped or now >= self._redraw_at:
             self._redraw_at = now + _REDRAW_SECONDS
             draw(trainer, module, outputs, batch, batch_idx - (not stepped))
-
-
-class _AboveBars:
-    """Standard error, for lines that would otherwise land in the middle of a bar."""
-
-    def write(self, text: str) -> None:
-        with Tqdm.external_write_mode(file=sys.stderr):
-            sys.stderr.write(text)  # While a rich bar is live, this is its stand-in, which prints above it.
-
-    def flush(self) -> None:
-        sys.stderr.flush()
-
-
-def _console_handlers() -> Iterator[logging.Handler]:
-    logger: logging.Logger | None = log
-    while logger:
-        yield from (each for each in logger.handlers if vars(each).get("stream") is sys.__stderr__)
-        logger = logger.parent if logger.propagate else None

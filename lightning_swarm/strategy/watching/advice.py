@@ -111,15 +111,16 @@ def advise(step: Cost, settings: Settings) -> str:
         fewer_steps = f"{larger} ({gain(computing + step.waited / _LARGER_STEP)} in samples, with fewer steps)"
         return f"{either(cause, fewer_steps)} Or give the slower peers smaller batches."
     delayed = settings.optimizer.delayed
-    exchange = step.seconds if delayed else step.exchanging  # A delayed one has been under way all through the step.
-    speed = step.bytes / exchange
+    # A delayed exchange has been under way all through the step.
+    speed = step.bytes / (step.seconds if delayed else step.exchanging)
     by_bytes = step.bytes > _MIN_BYTES and _MIN_BYTES_A_SECOND < speed < _MAX_BYTES_A_SECOND
+    cause, saving = "for exchanges that compression would not shorten", 1.0
     if by_bytes:
-        cause = f"mostly for {step.bytes / 1e6:.3g} MB a step to travel at {speed * 8 / 1e6:.3g} Mbit/s"
-        busy, saving = step.seconds - step.exchanging, _SAVING.get(settings.grad_codec, 1.0)
-    else:
-        cause, busy, saving = "for exchanges that compression would not shorten", computing, 1.0
-        exchange = max(exchange, step.waited)
+        cause = f"for {step.bytes / 1e6:.3g} MB a step to travel at {speed * 8 / 1e6:.3g} Mbit/s"
+        saving = _SAVING.get(settings.grad_codec, 1.0)
+    # Where exchanges are most of the wait, the rest is for peers whose exchange ends later, and goes with it.
+    removable = step.exchanging if by_bytes and step.exchanging < step.waited / 2 else step.waited
+    busy, exchange = max(computing, step.seconds - removable), step.seconds if delayed else removable
     choices = []
     if saving > 1:
         shorter = max(busy, exchange / saving) if delayed else busy + exchange / saving
