@@ -10,6 +10,7 @@ from harness import Net, dataset, loader, scheduled, sgd, train
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, LRScheduler, OneCycleLR, SequentialLR
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+import lightning_swarm.strategy.data
 from lightning_swarm import DiLoCo, SwarmStrategy
 from lightning_swarm.strategy.batches import fingerprint
 from lightning_swarm.strategy.watching import advice, diagnoses, outlook
@@ -125,9 +126,9 @@ class Stream(IterableDataset):
     ],
     ids=["same order", "same stream", "own order", "constant", "small"],
 )
-def test_peers_that_see_the_same_samples(peers, monkeypatch, data, options, is_told):
+def test_peers_that_see_the_same_samples(peers, data, options, is_told):
     def skip_little():
-        monkeypatch.setattr("lightning_swarm.strategy.data._MAX_SKIPPED_BATCHES", 20)
+        lightning_swarm.strategy.data._MAX_SKIPPED_BATCHES = 20
 
     records = peers.train(SWARM, {}, {}, data=data, max_steps=30, prepare=skip_little, **options)
     assert {cause for record in records for cause in causes(record)} == ({"same samples"} if is_told else set())

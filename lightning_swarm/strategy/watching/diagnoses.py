@@ -56,15 +56,15 @@ class Diagnoses:
             )
 
     def after_merge(self, totals: Totals, peers: int, rate: float) -> None:
-        """`peers` is 0 while this peer sits out, of which it has been told."""
+        """`peers` is 1 while this peer sits out, of which it has been told."""
         self._merges += 1
         if self._merges in WEIGHT_CHECKS:
             self._check_weights(rate)
-        late = self._tally.dropped[LATE]
-        if peers < 2 or self._in_company is None:
-            self._in_company = (self._merges, totals, late) if peers > 1 else None
+        if peers < 2:
+            self._in_company = None
             return
-        merges, start, late_before = self._in_company
+        late = self._tally.dropped[LATE]
+        merges, start, late_before = self._in_company = self._in_company or (self._merges, totals, late)
         if self._merges - merges >= SHARE_MERGES and totals.seconds - start.seconds >= SHARE_SECONDS:
             self._in_company = self._merges, totals, late
             self._check_share(totals.since(start), peers, late - late_before)

@@ -29,7 +29,9 @@ class Duplicates:
         self._compared = 0
 
     def before_batch(self, means: Means, peers: int) -> None:
-        if not self._active or self._drawn >= _REMEMBERED_BATCHES:
+        # Only an endless stream can be repeated by a peer that comes much later.
+        needed = peers > 1 or self._fit.stream.length is None
+        if not (needed and self._active) or self._drawn >= _REMEMBERED_BATCHES:
             return
         self._drawn += 1
         step, mark = self._fit.clock.step, fingerprint(self._fit.stream.latest)

@@ -12,6 +12,16 @@ from lightning_swarm.strategy.steps import Steps
 from lightning_swarm.swarm.messages import WORK
 
 _RECENT_MERGES = 20
+_LOGGED = (
+    "loss",
+    "samples_per_second",
+    "share",
+    "peers",
+    "peers_merged",
+    "waiting_share",
+    "bytes_sent",
+    "bytes_received",
+)
 
 
 class Totals(NamedTuple):
@@ -35,11 +45,6 @@ class Meter:
         self.restart()
 
     @property
-    def totals(self) -> Totals:
-        clock, own = self._fit.clock, self._steps.optimizer.tally.merged_samples
-        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.swarm.waiter.seconds_waited)
-
-    @property
     def peers(self) -> int:
         swarm = self._rounds.swarm
         return len(swarm.members) if swarm.connected else self._rounds.peers
@@ -57,21 +62,21 @@ class Meter:
     def restart(self) -> None:
         """Rates must not span a jump of the clock."""
         self._merges.clear()
-        self._start = self.totals
+        self._start = self.at_last_merge = self._totals()
 
     def note_step(self) -> bool:
         """Return whether a merge has come in."""
-        merged = self._fit.clock.samples != (self._merges[-1] if self._merges else self._start).samples
+        merged = self._fit.clock.samples != self.at_last_merge.samples
         if merged:
-            self._merges.append(self.totals)
+            self.at_last_merge = self._totals()
+            self._merges.append(self.at_last_merge)
         return merged
 
     def read(self) -> SwarmStats:
         swarm, clock, tally = self._rounds.swarm, self._fit.clock, self._steps.optimizer.tally
         peer, merge = swarm.peer if swarm.connected else None, self._rounds.last_merge
         # The first merge includes the start-up, so it counts only until there is a second.
-        merges = list(self._merges) or [self._start]
-        recent = merges[-1].since(merges[0] if len(merges) > 1 else self._start)
+        recent = self.at_last_merge.since(self._merges[0] if len(self._merges) > 1 else self._start)
         return SwarmStats(
             peers=self.peers,
             peers_merged=sum(map(bool, merge.plan.shares.values())) if merge else 0,
@@ -97,19 +102,10 @@ class Meter:
     def figures(self) -> dict[str, float]:
         """For loggers."""
         stats = self.read()
-        values = {name: getattr(stats, name) for name in _LOGGED} | {
-            "dropped_batches": sum(stats.dropped_batches.values())
-        }
+        values = {name: getattr(stats, name) for name in _LOGGED}
+        values["dropped_batches"] = sum(stats.dropped_batches.values())
         return {f"swarm/{name}": value for name, value in values.items() if value is not None}
 
-
-_LOGGED = (
-    "loss",
-    "samples_per_second",
-    "share",
-    "peers",
-    "peers_merged",
-    "waiting_share",
-    "bytes_sent",
-    "bytes_received",
-)
+    def _totals(self) -> Totals:
+        clock, own = self._fit.clock, self._steps.optimizer.tally.merged_samples
+        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.swarm.waiter.seconds_waited)

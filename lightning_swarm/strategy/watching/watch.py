@@ -84,9 +84,10 @@ class Watch:
         self._outlook.after_step(rate)
         self._diagnoses.after_step(rate)
         if merged and (merge := self._rounds.last_merge):
-            peers = 0 if self._swarm.peer.node.member.resting else self._rounds.peers
-            self._diagnoses.after_merge(self.meter.totals, peers, rate)
-            self._duplicates.after_merge(read_marks(merge.plan.report.sums))
+            company = self._rounds.peers > 1 and not self._swarm.peer.node.member.resting
+            self._diagnoses.after_merge(self.meter.at_last_merge, self._rounds.peers if company else 1, rate)
+            if company:
+                self._duplicates.after_merge(read_marks(merge.plan.report.sums))
 
     def _bar_items(self) -> dict[str, str]:
         meter, target = self.meter, self._fit.settings.target_batch_size
