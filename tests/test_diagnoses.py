@@ -110,6 +110,13 @@ def test_start_line_comes_within_a_long_first_step(monkeypatch):
     assert record.said("to learn much: 2. The weights change once in 256 samples, and not in every batch. Raise max_ep")
 
 
+def test_time_limit_that_leaves_few_steps(monkeypatch):
+    monkeypatch.setattr(outlook, "_TIMED_SECONDS", 0.0)
+    record = train(Net(pause=0.01), swarm={"target_batch_size": 64}, max_epochs=-1, max_time={"milliseconds": 100})
+    assert causes(record) == ["too few steps"]
+    assert record.said("Raise max_time")
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(dataset(2048))
