@@ -1,7 +1,9 @@
 # lightning-swarm launch -n 2 examples/digits.py fit --config configs/digits.yaml
+seed_everything: 0
 trainer:
   max_epochs: 5
   log_every_n_steps: 1
+  logger: {class_path: CSVLogger, init_args: {save_dir: .}}
   strategy:
     class_path: lightning_swarm.SwarmStrategy
     init_args:

@@ -1,8 +1,10 @@
 # Trains the head alone, then everything with another optimizer and a schedule.
 # lightning-swarm launch -n 2 examples/digits.py fit --config configs/digits_changes.yaml
+seed_everything: 0
 trainer:
   max_epochs: 5
   log_every_n_steps: 1
+  logger: {class_path: CSVLogger, init_args: {save_dir: .}}
   strategy:
     class_path: lightning_swarm.SwarmStrategy
     init_args:

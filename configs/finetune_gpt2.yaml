@@ -1,7 +1,9 @@
 # lightning-swarm launch -n 2 examples/finetune_gpt2.py fit --config configs/finetune_gpt2.yaml --data.path book.txt
+seed_everything: 0
 trainer:
   max_steps: 100
   log_every_n_steps: 1
+  logger: {class_path: CSVLogger, init_args: {save_dir: .}}
   gradient_clip_val: 1.0
   strategy:
     class_path: lightning_swarm.SwarmStrategy

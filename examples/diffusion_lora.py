@@ -1,27 +1,23 @@
 """LoRA fine-tuning of a text-to-image diffusion model in fp16, which stops training its text encoder halfway.
 
-    lightning-swarm launch -n 2 examples/diffusion_lora.py --steps 40
-    python examples/diffusion_lora.py --pretrained stable-diffusion-v1-5/stable-diffusion-v1-5 --size 512
+    lightning-swarm launch -n 2 examples/diffusion_lora.py fit --config configs/diffusion_lora.yaml
 
-Without --pretrained, the pipeline is tiny and random. The pictures are scikit-learn's handwritten digits (UCI,
+Without --model.pretrained, the pipeline is tiny and random. The pictures are scikit-learn's handwritten digits (UCI,
 E. Alpaydin and C. Kaynak), with captions such as "a handwritten seven". Needs diffusers, peft and transformers.
 """
 
-import argparse
 import string
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
-from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningCLI
 from peft import LoraConfig, inject_adapter_in_model
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, get_cosine_schedule_with_warmup
-
-from lightning_swarm import SwarmStrategy
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 PARTS = {
@@ -70,8 +66,15 @@ def adapters(module: nn.Module) -> list[nn.Parameter]:
 
 
 class DiffusionLoRA(LightningModule):
-    def __init__(self, pipeline: dict[str, Any], size: int, lr: float) -> None:
+    """
+    Args:
+        pretrained: The name or folder of a Stable Diffusion 1 or 2 pipeline.
+        size: The pictures' width and height.
+    """
+
+    def __init__(self, pretrained: str | None = None, size: int = 8, lr: float = 5e-3) -> None:
         super().__init__()
+        pipeline = pretrained_pipeline(pretrained) if pretrained else tiny_pipeline()
         self.size, self.lr = size, lr
         self.tokenizer, self.noise = pipeline["tokenizer"], pipeline["scheduler"]
         self.vae = pipeline["vae"].requires_grad_(False)
@@ -93,47 +96,36 @@ class DiffusionLoRA(LightningModule):
         return loss
 
     def on_train_batch_start(self, *_: Any) -> None:
-        if self.global_step == self.trainer.max_steps // 2:
+        if self.global_step == self.trainer.estimated_stepping_batches // 2:
             # The scheduler and the grad scaler carry on with the new optimizer.
             self.text.requires_grad_(False)
             self.trainer.optimizers = [torch.optim.AdamW(adapters(self.unet), self.lr)]
 
     def configure_optimizers(self) -> Any:
         groups = [{"params": adapters(self.unet)}, {"params": adapters(self.text), "lr": self.lr / 2}]
-        optimizer, steps = torch.optim.AdamW(groups, self.lr), self.trainer.max_steps
+        optimizer, steps = torch.optim.AdamW(groups, self.lr), self.trainer.estimated_stepping_batches
         scheduler = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def captioned_digits() -> list[dict[str, Any]]:
-    pixels, labels = load_digits(return_X_y=True)
-    images = torch.tensor(pixels / 8 - 1, dtype=torch.float32).view(-1, 1, 8, 8)
-    return [{"image": image, "caption": f"a handwritten {WORDS[n]}"} for image, n in zip(images, labels, strict=True)]
+class CaptionedDigits(LightningDataModule):
+    def __init__(self, batch_size: int = 4) -> None:
+        super().__init__()
+        self.batch_size = batch_size
+        pixels, labels = load_digits(return_X_y=True)
+        images = torch.tensor(pixels / 8 - 1, dtype=torch.float32).view(-1, 1, 8, 8)
+        captions = [f"a handwritten {WORDS[label]}" for label in labels]
+        self.samples = [{"image": image, "caption": text} for image, text in zip(images, captions, strict=True)]
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self.samples, self.batch_size, shuffle=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--pretrained", help="the name or folder of a Stable Diffusion 1 or 2 pipeline")
-    parser.add_argument("--size", type=int, default=8, help="the pictures' width and height")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--lr", type=float, default=5e-3)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--target-batch-size", type=int, default=16)
-    given = parser.parse_args()
-    seed_everything(0)
-    pipeline = pretrained_pipeline(given.pretrained) if given.pretrained else tiny_pipeline()
+def main() -> LightningCLI:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    trainer = Trainer(
-        strategy=SwarmStrategy(given.target_batch_size, run_id="diffusion"),
-        accelerator=device,
-        # On a GPU this is precision="16-mixed". On a CPU, Lightning would turn that into bf16 without a scaler.
-        plugins=[MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))],
-        max_steps=given.steps,
-        gradient_clip_val=1.0,
-        log_every_n_steps=1,
-    )
-    data = DataLoader(captioned_digits(), given.batch_size, shuffle=True)
-    trainer.fit(DiffusionLoRA(pipeline, given.size, given.lr), data)
+    # On a GPU this is precision="16-mixed". On a CPU, Lightning would turn that into bf16 without a scaler.
+    fp16 = {"class_path": "MixedPrecision", "init_args": {"precision": "16-mixed", "device": device}}
+    return LightningCLI(DiffusionLoRA, CaptionedDigits, trainer_defaults={"accelerator": device, "plugins": [fp16]})
 
 
 if __name__ == "__main__":

@@ -53,5 +53,9 @@ class Digits(LightningDataModule):
         return DataLoader(self.held_out, 512)
 
 
+def main() -> LightningCLI:
+    return LightningCLI(Classifier, Digits)
+
+
 if __name__ == "__main__":
-    LightningCLI(Classifier, Digits)
+    main()

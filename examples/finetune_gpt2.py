@@ -57,5 +57,9 @@ class CommandLine(LightningCLI):
         parser.link_arguments("model.name", "data.name")
 
 
+def main() -> LightningCLI:
+    return CommandLine(LanguageModel, TextFile)
+
+
 if __name__ == "__main__":
-    CommandLine(LanguageModel, TextFile)
+    main()
