@@ -164,6 +164,8 @@ def test_saturated_links_lose_no_member(site):
         records = [each.result() for each in started]
     assert_one_model(*records)
     assert not any(record.said("out of reach") or record.said("sits out") for record in records)
+    gradient_bytes, offers = 4 * len(records[0].weights[0]), sum(len(record.samples) for record in records)
+    assert sum(record.stats.bytes_sent for record in records) > gradient_bytes * (3 * 2 + offers * 2 / 3)
 
 
 def test_peer_with_a_very_slow_link_sits_out_and_still_ends_with_the_model(site):

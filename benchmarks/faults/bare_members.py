@@ -1,5 +1,6 @@
 """Many members in one process, as threads that sum vectors with no model or Trainer."""
 
+import logging
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks import network
+from lightning_swarm.errors import log
 from lightning_swarm.swarm.history import Entry
 from lightning_swarm.swarm.member import Offer
 from lightning_swarm.swarm.messages import WORK, Pace, Report
@@ -39,6 +41,7 @@ def _take_step(swarm: Swarm, step: int) -> None:
 def bytes_a_step(count: int, host: network.Host) -> tuple[float, float]:
     """The mean over the members as the interface counts it, and the busiest member's own count of its frames."""
     host.enter()
+    log.setLevel(logging.ERROR)
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     times = dict.fromkeys(["heartbeat_timeout", "matchmaking_time", "next_chunk_timeout", "wait_timeout"], _PATIENCE)

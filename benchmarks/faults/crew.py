@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ TORCHFT_PYTHON = Path(__file__).parents[2] / ".venv-torchft/bin/python"
 OUTAGES = ("freeze", "partition", "one-way partition")
 forkserver = multiprocessing.get_context("forkserver")
 forkserver.set_forkserver_preload([__name__, "torch._dynamo"])
+_MAX_WAIT_SECONDS = 300
+_interrupted = threading.Event()
 
 
 class StuckError(Exception):
@@ -143,7 +146,7 @@ class Crew:
         for peer in {*self.everyone} - {*self.peers}:
             peer.signal_all(signal.SIGKILL)
 
-    def settle(self, seconds: float = 120) -> None:
+    def settle(self, seconds: float = _MAX_WAIT_SECONDS) -> None:
         """Wait until every peer has taken further steps with all the others, and has had samples merged in them."""
         now = time.monotonic()
 
@@ -153,9 +156,11 @@ class Crew:
 
         self.wait(lambda: all(map(works, self.peers)), f"all {len(self.peers)} peers to contribute", seconds)
 
-    def wait(self, condition: Callable[[], Any], what: str, seconds: float = 120) -> Any:
+    def wait(self, condition: Callable[[], Any], what: str, seconds: float = _MAX_WAIT_SECONDS) -> Any:
         deadline = time.monotonic() + seconds
         while not (outcome := condition()):
+            if _interrupted.is_set():
+                sys.exit(1)
             for peer in self.peers:
                 if not psutil.pid_exists(peer.pid) and not peer.notes("end"):
                     raise StuckError(f"{peer} has ended:\n{peer.log.read_text()[-3000:]}")
@@ -180,4 +185,11 @@ def crew_for(job: Job, keep_in: Path | None = None) -> Iterator[Crew]:
 def prepare_command(fail: Callable[[str], object]) -> None:
     if not network.is_available():
         fail("this needs root, for network namespaces, and Debian's iproute2 and nftables")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that processes and namespaces are cleaned up.
+
+    def interrupt(*_: object) -> None:
+        """Unwind every thread, so that processes and namespaces are cleaned up."""
+        _interrupted.set()
+        sys.exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)

@@ -34,7 +34,7 @@ class Job:
     algorithm: str = "exact"
     spoils_by: float | None = None
     replay_bytes: int | None = None
-    lifetime: int = 600
+    lifetime: int = 900
     """The peer ends by itself after this many seconds."""
 
     number: int = 0

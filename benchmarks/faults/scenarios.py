@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -18,9 +18,11 @@ from benchmarks.faults.job import BATCH_SIZE, PEERS, Job
 Figures = Iterator[tuple[str, str, float]]
 
 _JOINERS_MBIT = 100
-_SLOW_MBIT = 2
-_SLOW_LINK_SECONDS = 120
+_BASELINE_SECONDS = 10
+_SLOW_SECONDS = 120
 _OUTAGE_SECONDS = 10
+# Leaves the cores mostly idle, even with several swarms side by side.
+_LIGHT = Job(widths=(784, 64, 10), sleep=0.25)
 
 
 def _gaps(steps: list[Any]) -> list[float]:
@@ -31,7 +33,7 @@ def _rate(crew: Crew, seconds: float) -> float:
     """Samples merged a second, from the oldest peer's last step until its first one after that many seconds."""
     witness = crew.peers[0]
     first = witness.steps()[-1]
-    last = crew.wait(lambda: witness.steps(first.time + seconds), "a step", seconds + 120)[0]
+    last = crew.wait(lambda: witness.steps(first.time + seconds), "a step")[0]
     return (last.total_samples - first.total_samples) / (last.time - first.time)
 
 
@@ -88,9 +90,9 @@ def joining(run: int) -> Figures:
 
 def churn(run: int) -> Figures:
     """Three minutes, with one fault in each. A victim is away for 10 s, and counts as live from its return."""
-    with crew_for(Job(seed=run)) as crew:
+    with crew_for(replace(_LIGHT, seed=run)) as crew:
         crew.start(PEERS)
-        fault_free = _rate(crew, 8)
+        fault_free = _rate(crew, _BASELINE_SECONDS)
         first, away = crew.peers[0].steps()[-1], 0.0
         for minute, fault in enumerate(["kill", "freeze", "partition"], 1):
             victim, began = crew.peers[0 if minute % 3 == run % 3 else -1], time.monotonic()
@@ -112,18 +114,25 @@ def churn(run: int) -> Figures:
         )
 
 
-def slow_peer(run: int) -> Figures:
+def _slowdown(job: Job, slower_by: float, mbit: float | None) -> float:
     """Three peers before and after a fourth arrives. The time counts from its start, so its download is included."""
-    for case, seconds in {"100x slower batches": 30, f"{_SLOW_MBIT} Mbit/s link": _SLOW_LINK_SECONDS}.items():
-        with crew_for(job := Job(seed=run)) as crew:
-            crew.start(PEERS - 1)
-            before = _rate(crew, 8)
-            if "link" in case:
-                crew.free_host.shape(_SLOW_MBIT)
-            slow = crew.join(sleep=job.sleep * (1 if "link" in case else 100))
-            after = _rate(crew, seconds)
-            crew.wait(lambda peer=slow: peer.notes("download"), "the slow peer to have joined", 0)
-            yield case, f"slowdown in its first {seconds} s, %", 100 * (1 - after / before)
+    with crew_for(job) as crew:
+        crew.start(PEERS - 1)
+        before = _rate(crew, _BASELINE_SECONDS)
+        if mbit:
+            crew.free_host.shape(mbit)
+        slow = crew.join(sleep=job.sleep * slower_by)
+        after = _rate(crew, _SLOW_SECONDS)
+        crew.wait(lambda: slow.notes("download"), "the slow peer to have joined", 0)
+    return 1 - after / before
+
+
+def slow_peer(run: int) -> Figures:
+    cases = {"100x slower batches": (100, None), "0.5 Mbit/s link": (1, 0.5)}
+    with ThreadPoolExecutor() as pool:
+        shares = pool.map(lambda case: _slowdown(replace(_LIGHT, seed=run), *case), cases.values())
+        for case, share in zip(cases, shares, strict=True):
+            yield case, f"slowdown in its first {_SLOW_SECONDS} s, %", 100 * share
 
 
 def growth_in_peers(run: int) -> Figures:

@@ -109,7 +109,8 @@ class Links:
                     link.wake.clear()
                     while link.queue:
                         for frame in link.queue[0]:
-                            self.bytes_sent += await stream.write(*frame)
+                            written = await stream.write(*frame)  # Other links add to the count meanwhile.
+                            self.bytes_sent += written
                         link.queue.popleft()
                     if not stream.hung_up:
                         await link.wake.wait()
