@@ -17,8 +17,9 @@ if __name__ == "__main__":
     net, batches = job.model(), job.batches()
     inner = job.optimizer(net)
     if not job.invite:
+        # With less time to join than a step takes, each quorum leaves another healthy peer out.
         lighthouse = LighthouseServer(
-            f"{job.address}:29510", 2, join_timeout_ms=100, quorum_tick_ms=10, heartbeat_timeout_ms=int(1000 * PATIENCE)
+            f"{job.address}:29510", 2, join_timeout_ms=int(1000 * PATIENCE), quorum_tick_ms=10, heartbeat_timeout_ms=500
         )
     invite = job.invite or f"http://{job.address}:29510"
     job.note("start", invite=invite)
