@@ -36,7 +36,7 @@ benchmark: .venv/installed .venv-torchft/installed
 
 .venv-oldest/installed: requirements-oldest.txt pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet -r $< -e ".[bitsandbytes]" cloudpickle hypothesis pytest-timeout pytest-xdist
+	.venv-oldest/bin/pip install --quiet -r $< -e ".[bitsandbytes]" cloudpickle hypothesis pytest-timeout pytest-xdist tensorboard
 	touch $@
 
 # torchft needs an older protobuf than hivemind does.

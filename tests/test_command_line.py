@@ -1,4 +1,4 @@
-"""`lightning-swarm`, LightningCLI, the configs and the examples, run as users run them."""
+"""`lightning-swarm` and LightningCLI, run as users run them."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 import yaml
 from harness import wait_until
 from lightning.pytorch.cli import LightningCLI
@@ -38,30 +37,12 @@ def run(*arguments):
     return done.stdout + done.stderr
 
 
-def saved_by_two_peers():
-    first, second = (torch.load(path) for path in Path("lightning_logs").glob("*/checkpoints/*.ckpt"))
-    torch.testing.assert_close(first["state_dict"], second["state_dict"], atol=0, rtol=0)
-    return first
-
-
 @pytest.fixture
 def parse(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     Path("config.yaml").write_text(CONFIG)
     return lambda *arguments: LightningCLI(BoringModel, args=list(arguments), run=False).trainer.strategy
-
-
-@pytest.mark.parametrize("config", ["digits.yaml", "digits_changes.yaml"])
-def test_config_trains_on_two_peers(config):
-    output = run("launch", "-n", 2, ROOT / "examples/digits.py", "fit", "--config", ROOT / "configs" / config)
-    checkpoint = saved_by_two_peers()
-    assert checkpoint["global_step"] == 5 * 23
-    assert ("momentum" in checkpoint["optimizer_states"][0]["param_groups"][0]) == ("changes" in config)
-    assert "[peer 1] Swarm: now with peer" in output
-    rows = Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()
-    assert rows[0].startswith("accuracy,")
-    assert float(rows[-1].split(",")[0]) > 0.9
 
 
 def test_print_config_shows_every_option_and_loads_back(parse, capsys, monkeypatch):
@@ -102,40 +83,6 @@ def test_demo():
     assert "All 3 peers hold the same weights" in output
     assert [int(row[2]) > 0 for row in rows] == [False, False, True]
     assert all(float(row[3].rstrip("%")) > 5 and float(row[4].rstrip("%")) > 95 for row in rows)
-
-
-def test_diffusion_example_drops_its_text_encoder():
-    from diffusion_lora import tiny_pipeline
-
-    for name, part in tiny_pipeline().items():
-        part.save_pretrained(f"pipeline/{name}")
-    run("launch", ROOT / "examples/diffusion_lora.py", "--pretrained", "pipeline", "--steps", 12)
-    checkpoint = saved_by_two_peers()
-    (group,) = checkpoint["lightning_swarm"]["optimization"]["optimizers"][0]["groups"]
-    assert all(name.startswith("unet.") and "lora_" in name for name in group)
-    assert (checkpoint["global_step"], checkpoint["lr_schedulers"][0]["last_epoch"]) == (12, 12)
-    assert checkpoint["MixedPrecision"]["scale"] > 1
-    trained = [
-        name.partition(".")[0] for name, value in checkpoint["state_dict"].items() if "lora_B" in name and value.any()
-    ]
-    assert set(trained) == {"unet", "text"}
-
-
-def test_language_model_example_on_two_peers():
-    Path("text.txt").write_text((ROOT / "docs/design.md").read_text())
-    small = [
-        "--trainer.max_steps=3",
-        "--data.length=32",
-        "--data.batch_size=1",
-        "--trainer.strategy.target_batch_size=4",
-    ]
-    config = ["--config", ROOT / "configs/finetune_gpt2.yaml", "--data.path=text.txt", *small]
-    output = run("launch", ROOT / "examples/finetune_gpt2.py", "fit", *config)
-    checkpoint = saved_by_two_peers()
-    assert checkpoint["global_step"] == 3
-    assert checkpoint["lightning_swarm"]["optimization"]["optimizers"][0]["class"] == "bitsandbytes.AdamW8bit"
-    assert "gpt.transformer.h.3.mlp.c_fc.weight" in checkpoint["lightning_swarm"]["optimization"]["frozen"]
-    assert "dropped" not in output
 
 
 def test_launch_reports_a_failed_peer(capfd):

@@ -185,10 +185,10 @@ def test_waiting_is_measured_and_told_once(peers):
         (
             Cost(2.0, 1.55, 1.55, 4e6),
             {},
-            ["4 MB a step to travel at 20.6 Mbit/s", '"4bit" (up to 3.1x', "True (up to 1.3x", "=10) (up to 4.4x"],
+            ["4 MB a step to travel at 20.6 Mbit/s", '"4bit" (up to 3.1x', "=10) (up to 4.4x"],
             "batches",
         ),
-        (Cost(2.0, 1.0, 1.0, 4e6), {"grad_compression": "4bit"}, ["True (up to 2.0x", "in place of"], '"4bit"'),
+        (Cost(2.0, 1.0, 1.0, 4e6), {"grad_compression": "4bit"}, ["=10) (up to 2.0x", "in place of"], '"4bit"'),
         (Cost(4.0, 3.0, 3.0, 8e6), {"delay_grad_averaging": True}, ['"4bit" (up to 4.0x'], "=True"),
         (Cost(0.21, 0.2, 0.1, 900), {}, ["compression would not shorten", "sync_every=25) (up to 21.0x"], '"4bit"'),
         (Cost(1.0, 0.8, 0.01, 4e6), {}, ["slower peers", "target_batch_size=64 (up to 2.5x"], '"4bit"'),

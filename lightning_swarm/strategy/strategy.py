@@ -292,9 +292,9 @@ class SwarmStrategy(DDPStrategy):
             run_loop()
             return
         fit.optimization.refresh()  # Before connecting, so that an optimizer that cannot work is refused first.
+        self._run = Run(fit, self._identity)
         if self.is_global_zero:
             memory.report(self._estimate_memory(), self.settings, self.root_device)
-        self._run = Run(fit, self._identity)
         try:
             self._run.train(run_loop)
         finally:

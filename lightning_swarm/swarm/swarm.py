@@ -158,7 +158,7 @@ class Swarm:
                 if must_offer and (offer is None or (offer.solo and len(self.members) > 1)):
                     return Turn.OFFER
                 with self._changing():
-                    member.pace = pace
+                    member.pace = pace or member.pace
                     member.reach(key, offer if must_offer else None)
             if entry := self._take(key):
                 return entry

@@ -98,7 +98,7 @@ def advise(step: Cost, settings: Settings) -> str:
 
     def diloco(round_seconds: float, busy: float, at_least: int = DiLoCo.sync_every) -> str:
         steps = max(at_least, 5 * math.ceil(1.2 * round_seconds / busy / 5))
-        return f"algorithm=DiLoCo(sync_every={steps}) ({gain(busy)}, at a few percent of loss on short runs)"
+        return f"algorithm=DiLoCo(sync_every={steps}) ({gain(busy)}, at up to a tenth more loss on short runs)"
 
     def either(cause: str, *choices: str) -> str:
         return f"{cause}. On every peer, set {', or '.join(choices)}."
@@ -125,7 +125,6 @@ def advise(step: Cost, settings: Settings) -> str:
     if saving > 1:
         shorter = max(busy, exchange / saving) if delayed else busy + exchange / saving
         choices.append(f'grad_compression="4bit" ({gain(shorter)}, at no measurable cost in loss)')
-    if not delayed and step.seconds / max(busy, exchange) >= 1.2:
-        choices.append(f"delay_grad_averaging=True ({gain(max(busy, exchange))}, with gradients one step old)")
+    # Not delayed steps: in trials they cost more loss than DiLoCo, which hides more.
     instead = " in place of the present setting" * (delayed or settings.grad_codec != "none")
     return either(cause, *choices, diloco(exchange / saving, busy) + instead)
