@@ -1,12 +1,12 @@
 """torchft's fault-tolerant DDP. The first peer runs the lighthouse, whose loss would end the run."""
 
-import contextlib
 import logging
 import os
 from datetime import timedelta
 
 from torch.distributed import TCPStore
-from torchft import DistributedDataParallel, Manager, Optimizer, ProcessGroupGloo
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torchft import Manager, Optimizer, ProcessGroupGloo
 from torchft.coordination import LighthouseServer
 
 from benchmarks.faults.job import BATCH_SIZE, PATIENCE, PEERS, Job, asked_to_leave
@@ -39,13 +39,16 @@ if __name__ == "__main__":
         timeout=timedelta(seconds=PATIENCE),
         quorum_timeout=timedelta(seconds=job.lifetime),
     )
-    model, optimizer = DistributedDataParallel(manager, net), Optimizer(manager, inner)
+    optimizer = Optimizer(manager, inner)
     leaving, share, step = asked_to_leave(), job.target // BATCH_SIZE // PEERS, 0
     while not leaving.is_set():
         optimizer.zero_grad()
-        for left in reversed(range(share)):
-            with model.no_sync() if left else contextlib.nullcontext():
-                (job.loss(model, next(batches)) / share).backward()
+        for _ in range(share):
+            (job.loss(net, next(batches)) / share).backward()
+        # Not through its DDP wrapper, whose hook fails an assertion if the step has already met an error.
+        gradients = [parameter.grad for parameter in net.parameters()]
+        manager.allreduce(flat := parameters_to_vector(gradients)).wait()
+        vector_to_parameters(flat, gradients)
         optimizer.step()
         if step != (step := manager.current_step()):
             job.note("step", step=step, peers=manager.num_participants(), samples=step * share * BATCH_SIZE)
