@@ -3,6 +3,7 @@
 import time
 
 import hivemind
+from hivemind.compression import Float16Compression, NoCompression
 
 from benchmarks.workload import Job
 
@@ -16,7 +17,7 @@ if __name__ == "__main__":
     if job.rank == 0:
         job.publish("address", [str(address) for address in dht.get_visible_maddrs()])
     inner, scheduler = job.optimizer(model)
-    compression = hivemind.Float16Compression() if options.get("fp16") else hivemind.NoCompression()
+    compression = Float16Compression() if options.get("fp16") else NoCompression()
     # With local updates, one of its epochs is the span between two averagings.
     span, matchmaking_time = options.get("sync_every", 1), options.get("matchmaking_time", 0.1)
     patience = max(0.05, 4 * scenario.round_trip)
@@ -27,7 +28,6 @@ if __name__ == "__main__":
         target_batch_size=span * scenario.target,
         batch_size_per_step=scenario.batch_size,
         use_local_updates=span > 1,
-        delta_rule_averaging=span > 1,
         grad_compression=compression,
         state_averaging_compression=compression,
         matchmaking_time=matchmaking_time,
