@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Net, assert_matches_replay, assert_one_model
+from harness import Net, assert_matches_replay, assert_one_model, under
 
 from benchmarks.faults.spoiling import spoil
 from lightning_swarm import SwarmError
@@ -41,3 +41,13 @@ def test_run_that_diverges_on_every_peer_ends_with_the_cause(peers):
     model = Net(lambda model: torch.optim.SGD(model.parameters(), lr=1000), pause=1e-4)
     with pytest.raises(SwarmError, match="lower the learning rate"):
         peers.train(SWARM, {}, {}, model=model, max_steps=100)
+
+
+@under("delayed", "diloco")
+@pytest.mark.parametrize("reason", ["not finite", "outsized"])
+def test_bad_updates_are_left_out_while_rounds_overlap(peers, reason, algorithm):
+    spoilt = {"prepare": lambda: spoil(**FAULTS[reason])}
+    *honest, bad = peers.train(SWARM | algorithm, {}, {}, spoilt, model=Net(pause=0.02), max_steps=18)
+    assert_one_model(*honest, bad)
+    assert [counts.keys() for counts in honest[0].stats.refused_updates.values()] == [{reason}]
+    assert (bad.stats.samples, honest[0].weights[18].abs().max() < 3) == (0, True)

@@ -7,7 +7,17 @@ import time
 
 import psutil
 import pytest
-from harness import Net, Validated, assert_matches_replay, assert_one_model, hold_for_peers, loader, on, wait_until
+from harness import (
+    Net,
+    Validated,
+    assert_matches_replay,
+    assert_one_model,
+    hold_for_peers,
+    loader,
+    on,
+    under,
+    wait_until,
+)
 
 from lightning_swarm import SwarmError, SwarmTimeoutError
 from lightning_swarm.swarm.butterfly import Butterfly
@@ -273,3 +283,32 @@ def test_swarm_outlives_its_seed_node_and_can_be_joined_through_a_member(peers, 
     records = [each.result() for each in (peers.start(address_in("member"), **common), first, second)]
     assert_one_model(*records)
     assert (gone.process.exitcode, records[0].stats.samples > 0) == (-signal.SIGKILL, True)
+
+
+@under("delayed", "diloco")
+@pytest.mark.parametrize(
+    ("victim", "fault"),
+    [(0, {"prepare": lambda: die_in_exchange(reduced=True)}), (1, {"prepare": lambda: die_in_exchange(reduced=False)})],
+    ids=["coordinator while receiving", "follower while reducing"],
+)
+def test_survivors_of_a_kill_stay_one_model_while_rounds_overlap(peers, victim, fault, algorithm):
+    own = [fault if index == victim else {} for index in range(3)]
+    started = [peers.start(SWARM | algorithm, together=3, model=Net(pause=0.02), max_steps=24, **each) for each in own]
+    records = [process.result() for process in started if process is not started[victim]]
+    assert_one_model(*records)
+    assert all(record.end == 24 and record.said("is out of reach") for record in records)
+
+
+@under("delayed", "diloco")
+def test_frozen_member_replays_while_rounds_overlap(peers, tmp_path, algorithm):
+    swarm = SWARM | algorithm | {"network": {"heartbeat_timeout": 1.0}}
+    freezing = [on("on_after_backward", once(lambda: os.kill(os.getpid(), signal.SIGSTOP)), step=4)]
+    own = [[hold_for_peers(3, 20, tmp_path / "gone on")]] * 2 + [freezing]
+    common = {"model": Net(pause=0.02), "max_steps": 45}
+    started = [peers.start(swarm, together=3, callbacks=each, **common) for each in own]
+    wait_until((tmp_path / "gone on").exists)
+    os.kill(started[2].process.pid, signal.SIGCONT)
+    records = [process.result() for process in started]
+    assert_one_model(*records)
+    assert (records[2].stats.downloads, records[2].stats.replays) == (1, 1)
+    assert records[2].samples.keys() & set(range(30, 45))

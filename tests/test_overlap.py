@@ -205,3 +205,15 @@ def test_diloco_that_diverges_everywhere_ends_with_the_cause(peers):
     model = Net(lambda model: torch.optim.SGD(model.parameters(), lr=1e30), pause=1e-4)
     with pytest.raises(SwarmError, match="ower the learning rate"):
         peers.train(DILOCO, {}, {}, model=model, data=loader(8, 2048), max_steps=100)
+
+
+def test_fast_peer_is_not_judged_by_a_slow_ones_step_early_in_the_warm_up(peers):
+    def warming_up(model):
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        return scheduled(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 0.002, total_iters=200))
+
+    swarm = {"target_batch_size": 16, "algorithm": DiLoCo(25)}
+    models = [{"model": Net(warming_up, pause=pause)} for pause in (0.005, 0.4)]
+    fast, slow = peers.train(swarm, *models, data=loader(8, 2048), max_steps=100)
+    assert_one_model(fast, slow)
+    assert not fast.stats.refused_updates

@@ -70,6 +70,7 @@ class Coordinator:
         self._leaving: set[str] = set()
         self._resting: dict[str, tuple[RestCause, float]] = {}
         self._stalls: Counter[str] = Counter()
+        self._once_cut_off: set[str] = set()
         self._refusals: Counter[str] = Counter()
         self._unannounced: dict[str, Refusal] = {}
         """Refusals from before the last regrouping, which go into the next plan."""
@@ -113,6 +114,7 @@ class Coordinator:
                 attempt.unfinished.discard(sender)
                 if not attempt.unfinished and attempt.uses_all_links:
                     self._stalls.clear()
+                    self._once_cut_off &= self._resting.keys()
             case Waiting(attempt.id):
                 attempt.waits[sender] = message
             case Stalled(attempt.id):
@@ -257,7 +259,11 @@ class Coordinator:
         return bool(slow)
 
     def _rest(self, name: str, cause: RestCause, now: float) -> None:
-        self._resting[name] = cause, now + self._ledger.rest(name)
+        seconds = self._ledger.rest(name)
+        if cause == "cut off" and name not in self._once_cut_off:  # Just after an outage, some dials still fail.
+            self._once_cut_off.add(name)
+            seconds = 2 * self._rules.heartbeat_timeout
+        self._resting[name] = cause, now + seconds
         self._regroup_when_done = True
 
     def _blame(self, reporter: str, stall: Stalled, now: float) -> None:

@@ -103,7 +103,7 @@ class Gathering(ABC, Generic[S]):
         if key[1] != WORK:
             return key, {name: each for name, each in agreeing.items() if math.isfinite(each.norm)} or agreeing
         self._previous_terms = standard.terms
-        refused = judge(agreeing, self.head, self._rules.target_batch_size * self._span)
+        refused = judge(agreeing, self.head, self._rules.target_batch_size, self._span)
         for name in sorted(reports.keys() - agreeing.keys() | refused.keys()):
             if name in refused or reports[name].samples:
                 self.refused[name] = refused.get(name, "another shape")

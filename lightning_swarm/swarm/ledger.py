@@ -9,7 +9,7 @@ from lightning_swarm.swarm.rules import Rules
 
 # The share of the swarm's time that a member may cost beyond its worth, and the same while it downloads.
 ALLOWANCE = 0.03
-JOINER_ALLOWANCE = 0.5
+JOINER_ALLOWANCE = 0.05
 MAX_NAMED_PEERS = 3
 
 

@@ -97,8 +97,8 @@ class Node:
         self._leaving = False
         self._starting_peers = rules.starting_peers
         self._unanswered: set[str] | None = None
-        self._reunion = (0, now)
-        """How many members this node waits to have again, and until when."""
+        self._reunion: tuple[int, set[str], float] = (0, set(), now)
+        """How many of which members this node waits to have again, and until when."""
         self._born = self._now = self._last_tick = self._leader_heard = self._next_beat = now
         self.member = Member(name, self._root(steps, samples), self._tell_leader, self.outbox.append)
         self._follow(name)
@@ -114,10 +114,10 @@ class Node:
 
     @property
     def awaits_reunion(self) -> bool:
-        return self._now < self._reunion[1]
+        return self._now < self._reunion[2]
 
     def await_reunion(self, members: int, now: float) -> None:
-        self._reunion = members, now + self._rules.reunion
+        self._reunion = members, {*self.members}, now + self._rules.reunion
 
     def start(self, peers: Iterable[str], now: float) -> None:
         """Greet the peers that were found. No round is planned until each has answered or failed."""
@@ -296,9 +296,10 @@ class Node:
                     self.absent[name] = self._now
         self.absent = dict(list(self.absent.items())[-_REMEMBERED_ABSENTEES:])
         half = (len({*self.members} - self._goodbyes) + 1) // 2
-        if self.awaits_reunion and len(view.members) >= self._reunion[0]:
-            self._reunion = 0, self._now
-        elif len(view.members) < half and not self.awaits_reunion:
+        # Only the old members count: one that has come back can lead a few away from a group that goes on.
+        if self.awaits_reunion and len(self._reunion[1] & {*view.members}) >= self._reunion[0]:
+            self._reunion = 0, set(), self._now
+        elif len({*self.members} & {*view.members}) < half and not self.awaits_reunion:
             self.await_reunion(half, self._now)
         if max(len(self.members), len(view.members)) >= self._starting_peers:
             self._starting_peers = min(self._starting_peers, len(view.active))  # They came, and some have failed.

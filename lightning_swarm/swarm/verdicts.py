@@ -22,8 +22,8 @@ def usual_norm(reports: Mapping[str, Report], head: Head) -> tuple[int, float]:
     return terms, max(_remembered(workers[0], head), median_low(each.norm / each.samples for each in workers))
 
 
-def judge(reports: Mapping[str, Report], head: Head, target: int) -> dict[str, Refusal]:
-    """`target` is the samples that the round is meant to have. The reports have one form."""
+def judge(reports: Mapping[str, Report], head: Head, target: int, span: int = 1) -> dict[str, Refusal]:
+    """The round covers `span` steps of `target` samples. The reports have one form."""
     refused: dict[str, Refusal] = {
         name: "not finite" for name, each in reports.items() if not 0 <= each.norm < math.inf
     }
@@ -32,13 +32,16 @@ def judge(reports: Mapping[str, Report], head: Head, target: int) -> dict[str, R
     if len(sound) < 2 or not workers:
         return refused
     typical_samples = median_low(report.samples for report in workers.values())
-    most = ABSURD_FACTOR * max(target, typical_samples * (len(workers) > 1))
+    most = ABSURD_FACTOR * max(span * target, typical_samples * (len(workers) > 1))
     refused |= {name: "absurd sample count" for name, report in workers.items() if report.samples > most}
     workers = {name: report for name, report in workers.items() if name not in refused}
+    if span > 1 and len(workers) == 1:
+        return refused  # How far a peer moves in a round follows the schedule, so the past is no measure.
     usual = usual_norm(workers, head)[1] if len(workers) > 1 else _remembered(next(iter(sound.values())), head)
     for name, report in workers.items():
         noise = math.sqrt(max(1.0, typical_samples / report.samples))  # The mean of fewer samples is longer.
-        if usual and report.norm / report.samples > OUTSIZED_FACTOR * noise * usual:
+        further = min(span, max(1.0, report.samples / typical_samples))  # It may have taken more steps.
+        if usual and report.norm / report.samples > OUTSIZED_FACTOR * noise * further * usual:
             refused[name] = "outsized"
     return refused
 

@@ -47,7 +47,7 @@ NETWORK_ERRORS = (OSError, EOFError, asyncio.TimeoutError, ControlFailure, P2PDa
 
 _IN_OWN_SESSION = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
 
-_RELAY_STARTS = 10
+_RELAY_STARTS = 60
 # From libp2p's circuit relay v2: a request for a reservation, and the limit of 1 << 62 bytes as its answer spells it.
 _HOP_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 _RESERVE = b"\x02\x08\x00"
