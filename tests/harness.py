@@ -201,7 +201,8 @@ def assert_one_model(*records):
         ours, theirs = first.shared or first.weights, other.shared or other.weights
         common = sorted(ours.keys() & theirs.keys())
         assert len(common) > 1
-        assert [step for step in common if not torch.equal(ours[step], theirs[step])] == []
+        differing = [step for step in common if not torch.equal(ours[step], theirs[step])]
+        assert not differing, f"at {differing} of {common}"
         assert first.end != other.end or torch.equal(first.weights[first.end], other.weights[other.end])
         for step in first.rates.keys() & other.rates.keys():
             assert (first.rates[step], first.epochs[step]) == (other.rates[step], other.epochs[step])

@@ -191,7 +191,7 @@ def test_two_devices_beside_one_while_rounds_overlap(peers, machine, accelerator
     addresses = peers.addresses
     team, single = machine(lambda: job(2)), peers.run(lambda: job(1))
     for leader, other_rank, other_peer in zip(*team.results(), single.result(), strict=True):
-        assert_one_model(leader, other_peer)
+        assert_one_model(leader, other_rank, other_peer)
         assert all(weights.equal(other_rank.weights[step]) for step, weights in leader.weights.items())
         assert leader.stats.samples > 0 < other_peer.stats.samples
 

@@ -302,7 +302,7 @@ def test_survivors_of_a_kill_stay_one_model_while_rounds_overlap(peers, victim, 
 @under("delayed", "diloco")
 def test_frozen_member_replays_while_rounds_overlap(peers, tmp_path, algorithm):
     swarm = SWARM | algorithm | {"network": {"heartbeat_timeout": 1.0}}
-    freezing = [on("on_after_backward", once(lambda: os.kill(os.getpid(), signal.SIGSTOP)), step=4)]
+    freezing = [on("on_after_backward", once(lambda: os.kill(os.getpid(), signal.SIGSTOP)), step=7)]
     own = [[hold_for_peers(3, 20, tmp_path / "gone on")]] * 2 + [freezing]
     common = {"model": Net(pause=0.02), "max_steps": 45}
     started = [peers.start(swarm, together=3, callbacks=each, **common) for each in own]

@@ -32,7 +32,7 @@ class Decision:
 
 
 class Rounds:
-    def __init__(self, swarm: Swarm, team: Team) -> None:
+    def __init__(self, swarm: Swarm, team: Team, step: int) -> None:
         self.swarm = swarm
         """Connected on the leader only."""
         self.team = team
@@ -41,6 +41,8 @@ class Rounds:
         """As of the last question to the swarm."""
         self.last_merge: Decision | None = None
         """The latest round that merged work."""
+        self.merged_step = step
+        """The step that this peer's shared weights have reached."""
         self.capture: Capture | None = None
         self.absorb: Callable[[Decision], object] = lambda _: self.give_up_state()
         """Gets the merges that are decided ahead of a round which this peer waits for."""
@@ -116,5 +118,5 @@ class Rounds:
         if outcome is Turn.OUTDATED:
             self.outdated, self.last_merge = True, None
         elif isinstance(outcome, Decision) and outcome.plan.head.key[1] == WORK:
-            self.last_merge = outcome
+            self.last_merge, self.merged_step = outcome, outcome.plan.head.steps
         return outcome

@@ -26,6 +26,7 @@ class CatchingUp:
         if state is None:
             fit.team.lead(self._go_on_alone)
             return False
+        self._rounds.merged_step = fit.team.lead(lambda: self._rounds.swarm.applied.steps)
         reconfigure = fit.follow_clock(state["clock"])
         fit.loops.start_at(clock, in_epoch=False)
         self._snapshots.load(state, reconfigure=reconfigure)

@@ -39,7 +39,7 @@ class Run:
         self._endpoint = Endpoint(settings.access, identity)
         rules = replace(settings.rules, max_bytes=max_state_bytes(self._trainer))
         self._swarm = Swarm(self._endpoint, rules, self._check_interrupt)
-        self._rounds = Rounds(self._swarm, fit.team)
+        self._rounds = Rounds(self._swarm, fit.team, fit.clock.step)
         self._snapshots = Snapshots(fit, self._rounds)
         self._patches = Patches()
         self._steps = Steps(fit, self._rounds, self._snapshots.capture, self._patches)

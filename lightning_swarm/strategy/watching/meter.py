@@ -88,7 +88,7 @@ class Meter:
             waiting_share=min(1.0, recent.waited / (recent.seconds or 1)),
             samples=tally.merged_samples,
             total_samples=clock.samples,
-            merged_step=swarm.applied.steps if peer else merge.plan.head.steps if merge else clock.step,
+            merged_step=self._rounds.merged_step,
             dropped_batches=dict(tally.dropped),
             refused_updates={name: dict(each) for name, each in peer.news.refused.items()} if peer else {},
             downloads=self.downloads,
