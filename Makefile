@@ -2,13 +2,16 @@ PYTHON ?= python3
 GPUS ?= 1
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-oldest lint check-package benchmark
+.PHONY: demo test test-all test-gpu test-oldest lint check-package benchmark
 
 demo: .venv/installed
 	$(BIN)/lightning-swarm demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
+
+test-all: .venv/installed
+	$(BIN)/pytest -n 3 -m ""
 
 test-gpu: .venv/installed
 	$(BIN)/python -c "import torch; assert torch.cuda.device_count() >= $(GPUS), 'torch sees too few GPUs'"

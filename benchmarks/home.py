@@ -25,33 +25,25 @@ PER_STEP = {
     "torchft": {},
     "hivemind": {"fp16": True, "matchmaking_time": 1.0},
 }
-# Each contender's best setting, with the shortest schedule that reaches the loss.
+# Settings, and the length of the schedule. The table shows whether that reaches the loss.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {
-    "cnn": {
-        "exact": {"steps": 540},
-        "swarm": {"steps": 700, "algorithm": {"sync_every": 10}},
+    task: {
+        "exact": {"steps": 545},
+        "swarm": {"steps": 780, "algorithm": {"sync_every": span}},
         "torchft-diloco": {
-            "steps": 700,
-            "sync_every": 25,
-            "fragment_sync_delay": 8,
-            "outer_lr": 0.7,
-            "outer_momentum": 0.6,
-        },
-        "hivemind-local": {"steps": 1000, "sync_every": 30, "fp16": True, "matchmaking_time": 1.0},
-    },
-    "lm": {
-        "exact": {"steps": 540},
-        "swarm": {"steps": 700, "algorithm": {"sync_every": 5}},
-        "torchft-diloco": {
-            "steps": 700,
-            "sync_every": 10,
-            "fragment_sync_delay": 5,
+            "steps": 840,
+            "sync_every": 2 * delay,
+            "fragment_sync_delay": delay,
+            "fragment_update_alpha": 0.5,
             "outer_lr": 0.9,
             "outer_momentum": 0.2,
         },
-        "hivemind-local": {"steps": 1000, "sync_every": 30, "fp16": True, "matchmaking_time": 1.0},
-    },
+        "hivemind-local": {"steps": 840, "sync_every": 30, "fp16": True, "matchmaking_time": 1.0},
+    }
+    for task, span, delay in [("cnn", 7, 7), ("lm", 6, 5)]
 }
+# A contender that takes this many times as long as the swarm with the first seed is not run with the others.
+OUT_OF_REACH = 2.5
 Curve = list[tuple[float, float]]
 
 
@@ -61,6 +53,10 @@ class Outcome:
     """Seconds and held-out loss."""
     computing: float | None = None
     """The share of its time in which the peer that waited most did not."""
+
+    @property
+    def seconds(self) -> float:
+        return self.curve[-1][0]
 
 
 def exact_curve(task: str, steps: int, seed: int) -> Curve:
@@ -137,11 +133,12 @@ def main() -> None:
         for seed in range(given.seeds):
             exact = exact_curve(task, TUNED[task]["exact"]["steps"], seed)
             for contender, runs in outcomes.items():
-                runs.append(contest(task, contender, seed, exact))
+                if not seed or runs[0].seconds < OUT_OF_REACH * next(iter(outcomes.values()))[0].seconds:
+                    runs.append(contest(task, contender, seed, exact))
         for contender, runs in outcomes.items():
-            seconds, loss = [run.curve[-1][0] for run in runs], mean(run.curve[-1][1] for run in runs)
+            seconds, loss = [run.seconds for run in runs], mean(run.curve[-1][1] for run in runs)
             computing = f"{median(run.computing for run in runs):.1%}" if runs[0].computing else ""
-            times = f"{median(seconds):.1f} | {min(seconds):.1f} to {max(seconds):.1f}"
+            times = f"{median(seconds):.1f} | {min(seconds):.1f} to {max(seconds):.1f} ({len(runs)} runs)"
             print(
                 f"| {task} | {contender} | {times} | {loss:.4f} | {loss / reference - 1:+.1%} | {computing} |",
                 flush=True,

@@ -15,10 +15,9 @@ from benchmarks.tasks import TASKS
 _DDP_STEPS = 100
 # The task, the steps, and the strategy's options.
 CASES: dict[str, tuple[str, int, dict[str, Any]]] = {
-    "4bit": ("mlp", 600, {"grad_compression": "4bit"}),
-    "every-25": ("cnn", 1000, {"algorithm": {"sync_every": 25}}),
+    "every-25": ("mlp", 1000, {"algorithm": {"sync_every": 25}}),
     "least-cnn": ("cnn", 2000, {"algorithm": {"sync_every": 40, "compression": "sparse"}}),
-    "least-lm": ("lm", 2000, {"algorithm": {"sync_every": 25, "warmup_steps": 70}, "grad_compression": "4bit"}),
+    "least-lm": ("lm", 2000, {"algorithm": {"sync_every": 16}}),
 }
 
 

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import signal
 import time
 import traceback
 import warnings
@@ -31,6 +32,11 @@ def under(*names):
     return pytest.mark.parametrize(
         "algorithm", [pytest.param(ALGORITHMS[name], id=name) for name in names or ALGORITHMS]
     )
+
+
+def mostly_exhaustive(values, *always):
+    """Parameters of which `make test` runs only those in `always`, and `make test-all` every one."""
+    return [pytest.param(value, marks=[] if value in always else [pytest.mark.exhaustive]) for value in values]
 
 
 def dataset(size=256):
@@ -243,12 +249,12 @@ def wait_until(condition, seconds=60):
         time.sleep(0.01)
 
 
-def hold_for_peers(count, step, signal):
+def hold_for_peers(count, step, go):
     """At a step, tell a late peer to start, and wait until it is a member and has asked for the state."""
 
     def hold(trainer, module):
-        if not signal.exists():
-            signal.touch()
+        if not go.exists():
+            go.touch()
             wait_until(lambda: trainer.strategy.stats.peers >= count)
             time.sleep(0.3)
 
@@ -261,6 +267,7 @@ _context.set_forkserver_preload(["lightning_swarm.strategy", "torch._dynamo", "p
 
 def _serve(payload, connection, environment):
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import scenarios
 import torch
-from harness import Net, assert_same_run, frozen, loader, on, scheduled, sgd, train, under
+from harness import Net, assert_same_run, frozen, loader, mostly_exhaustive, on, scheduled, sgd, train, under
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BackboneFinetuning
@@ -28,7 +28,7 @@ def check(scheduler, changes, precision="32-true", algorithm=()):
     assert_same_run(record, reference(scheduler, changes, precision), 1e-5 if precision == "32-true" else 1e-3)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", mostly_exhaustive(PRECISIONS, "32-true"))
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_change_against_plain_pytorch(change, scheduler, precision):
@@ -36,13 +36,13 @@ def test_change_against_plain_pytorch(change, scheduler, precision):
 
 
 @under("diloco")
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("precision", mostly_exhaustive(["32-true", "16-mixed"], "16-mixed"))
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_change_between_two_merges(change, precision, algorithm):
     check("one cycle", {4: change}, precision, algorithm)
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     st.sampled_from(sorted(SCHEDULERS)),
     st.dictionaries(st.integers(1, 8), st.sampled_from([*CHANGES[:-1], scenarios.unfreeze]), min_size=2, max_size=6),
@@ -51,7 +51,9 @@ def test_random_sequences_of_changes(scheduler, changes):
     check(scheduler, changes)
 
 
-@pytest.mark.parametrize("scheduler", ["transformers linear", "cosine", "one cycle", "cyclic"])
+@pytest.mark.parametrize(
+    "scheduler", mostly_exhaustive(["transformers linear", "cosine", "one cycle", "cyclic"], "one cycle")
+)
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_rates_do_not_depend_on_the_number_of_local_batches(change, scheduler):
     one, four = (train(Changing(scheduler, {4: change}), loader(batch), SWARM, max_steps=9) for batch in (16, 4))

@@ -5,7 +5,19 @@ from functools import partial
 import pytest
 import scenarios
 import torch
-from harness import Net, assert_one_model, assert_same_run, frozen, hold_for_peers, loader, on, scheduled, sgd, under
+from harness import (
+    Net,
+    assert_one_model,
+    assert_same_run,
+    frozen,
+    hold_for_peers,
+    loader,
+    mostly_exhaustive,
+    on,
+    scheduled,
+    sgd,
+    under,
+)
 from lightning.pytorch.callbacks import BackboneFinetuning
 from scenarios import STEPS, Changing, precision_options, reference
 from torch.optim import Adam
@@ -112,7 +124,7 @@ PHASES = {
 
 
 @under("exact", "diloco")
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", mostly_exhaustive(PHASES, "BackboneFinetuning", "setup_optimizers", "plan"))
 def test_late_joiner_lands_in_the_right_phase(peers, tmp_path, phase, algorithm):
     swarm, callbacks = PHASES[phase]
     first, late = (process.result() for process in join_late(peers, tmp_path, SWARM | swarm | algorithm, callbacks))

@@ -15,6 +15,7 @@ from harness import (
     frozen,
     hold_for_peers,
     loader,
+    mostly_exhaustive,
     on,
     scheduled,
     sgd,
@@ -46,7 +47,7 @@ def assert_resumes(make_model, steps, callbacks=list, when=(), **options):
         assert_same_run(resumed, whole, tolerance=0)
 
 
-@pytest.mark.parametrize("scheduler", ["lambda", "one cycle", "sequential", "plateau"])
+@pytest.mark.parametrize("scheduler", mostly_exhaustive(["lambda", "one cycle", "sequential", "plateau"], "sequential"))
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_resume_before_at_and_after_a_change(change, scheduler):
     def make_model():

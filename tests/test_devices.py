@@ -24,6 +24,7 @@ from harness import (
     frozen,
     hold_for_peers,
     loader,
+    mostly_exhaustive,
     on,
     train,
     wait_until,
@@ -151,7 +152,7 @@ class Synced(Validated):
 
 
 @two_devices
-@pytest.mark.parametrize("launcher", ["lightning", "torchrun", "slurm"])
+@pytest.mark.parametrize("launcher", mostly_exhaustive(["lightning", "torchrun", "slurm"], "torchrun"))
 def test_launchers_and_one_reduction_in_a_step(machine, accelerator, launcher):
     def job():
         reductions, reduce = [], torch.distributed.reduce
@@ -257,7 +258,7 @@ def fail():
 
 
 @two_devices
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", mostly_exhaustive([0, 1], 1))
 def test_rank_that_raises_in_setup_ends_its_peer_with_the_cause(machine, accelerator, rank):
     callbacks = [on_rank(rank, "setup", fail)]
     team = machine(

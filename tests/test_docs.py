@@ -26,6 +26,7 @@ def blocks(language):
 @blocks("python")
 def test_python_runs(code):
     readers_names = {"model": Net(), "train_loader": loader(256), "torch": torch}
+    torch.save({"state_dict": Net().state_dict()}, "weights.pt")
     exec(code, readers_names | {"SwarmStrategy": lightning_swarm.SwarmStrategy} | vars(torch.optim.lr_scheduler))
 
 

@@ -39,6 +39,12 @@ def once(action):
     return lambda *args: next(calls) or action()
 
 
+def in_a_batch(action, step):
+    """Once, from that step on. On a busy machine, a peer may get no batch in the step itself."""
+    act = once(action)
+    return on("on_after_backward", lambda trainer, _: trainer.global_step >= step and act())
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -59,7 +65,7 @@ def die_in_exchange(reduced):
 @pytest.mark.parametrize(
     "fault",
     [
-        {"callbacks": [on("on_after_backward", lambda *_: die(), step=4)]},
+        {"callbacks": [in_a_batch(die, 4)]},
         {"prepare": lambda: die_in_exchange(reduced=False)},
         {"prepare": lambda: die_in_exchange(reduced=True)},
     ],
@@ -84,7 +90,7 @@ def test_frozen_member_is_left_behind_and_replays_what_it_missed(peers, tmp_path
 
     swarm = SWARM | {"network": {"heartbeat_timeout": 1.0}}
     own = [{"callbacks": [hold_for_peers(3, 20, tmp_path / "gone on")]} for _ in range(3)]
-    own[victim] = {"callbacks": [on("on_after_backward", once(freeze), step=4)]}
+    own[victim] = {"callbacks": [in_a_batch(freeze, 4)]}
     common = {"model": Net(pause=0.005), "data": loader(8, 288), "max_epochs": 10}
     started = [peers.start(swarm, together=3, **common, **each) for each in own]
     wait_until((tmp_path / "gone on").exists)
@@ -106,7 +112,7 @@ def test_late_batch_is_dropped_after_matchmaking_time_and_its_peer_replays(peers
     first, late = peers.train(
         SWARM | {"matchmaking_time": 0.5},
         {"callbacks": [gone_on]},
-        {"callbacks": [on("on_after_backward", once(hang), step=4)]},
+        {"callbacks": [in_a_batch(hang, 4)]},
         model=Validated(pause=0.005),
         val=loader(8, 64),
         max_steps=60,
@@ -116,7 +122,7 @@ def test_late_batch_is_dropped_after_matchmaking_time_and_its_peer_replays(peers
     assert late.said("raise matchmaking_time")
     assert late.weights.keys() == first.weights.keys()
     assert late.validations == first.validations
-    del late.samples[4]
+    del late.samples[min(step for step in late.samples if step >= 4)]
     assert_matches_replay([first, late], Net())
 
 
@@ -214,7 +220,7 @@ def kill_daemon():
 @pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
 def test_peer_outlives_its_daemon(peers, victim):
     own = [{}, {}]
-    own[victim] = {"callbacks": [on("on_after_backward", once(kill_daemon), step=3)]}
+    own[victim] = {"callbacks": [in_a_batch(kill_daemon, 3)]}
     records = peers.train(SWARM | {"min_peers": 2}, *own, max_steps=12)
     assert_one_model(*records)
     assert_matches_replay(records, Net())
@@ -238,7 +244,7 @@ def test_daemon_that_keeps_dying_is_an_error(peers):
 
 
 def test_survivor_of_two_kills_at_once_goes_on(peers):
-    dying = {"callbacks": [on("on_after_backward", lambda *_: die(), step=4)]}
+    dying = {"callbacks": [in_a_batch(die, 4)]}
     swarm = SWARM | {"network": {"heartbeat_timeout": 1.0}}
     *victims, survivor = (peers.start(swarm, together=3, max_steps=12, **own) for own in (dying, dying, {}))
     record = survivor.result()
@@ -302,7 +308,7 @@ def test_survivors_of_a_kill_stay_one_model_while_rounds_overlap(peers, victim, 
 @under("delayed", "diloco")
 def test_frozen_member_replays_while_rounds_overlap(peers, tmp_path, algorithm):
     swarm = SWARM | algorithm | {"network": {"heartbeat_timeout": 1.0}}
-    freezing = [on("on_after_backward", once(lambda: os.kill(os.getpid(), signal.SIGSTOP)), step=7)]
+    freezing = [in_a_batch(lambda: os.kill(os.getpid(), signal.SIGSTOP), 7)]
     own = [[hold_for_peers(3, 20, tmp_path / "gone on")]] * 2 + [freezing]
     common = {"model": Net(pause=0.02), "max_steps": 45}
     started = [peers.start(swarm, together=3, callbacks=each, **common) for each in own]

@@ -15,6 +15,7 @@ from harness import (
     assert_one_model,
     hold_for_peers,
     loader,
+    mostly_exhaustive,
     on,
     scheduled,
     train,
@@ -73,7 +74,7 @@ def test_newcomer_takes_over_everything(peers, tmp_path):
     torch.testing.assert_close(late.buffers[40], first.buffers[40], atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("attempt", range(10))
+@pytest.mark.parametrize("attempt", mostly_exhaustive(range(10), 0, 1))
 def test_four_peers_started_together_form_one_swarm(peers, tmp_path, attempt):
     swarm = SWARM | {"initial_peers": peers.addresses}
     folder = tmp_path / "ready"

@@ -67,10 +67,10 @@ def assert_matches_pytorch(records, tolerance=1e-5):
 @under()
 def test_gan_trains_as_a_swarm_with_a_late_joiner(peers, tmp_path, algorithm):
     hold = [hold_for_peers(2, 5, tmp_path / "go")]
-    first = peers.start(SWARM | algorithm, model=GAN(pause=0.01), callbacks=hold, max_epochs=2)
-    late = peers.start(SWARM | algorithm, model=GAN(seed=1), after=tmp_path / "go", max_epochs=2)
+    first = peers.start(SWARM | algorithm, model=GAN(pause=0.02), callbacks=hold, max_epochs=4)
+    late = peers.start(SWARM | algorithm, model=GAN(seed=1), after=tmp_path / "go", max_epochs=4)
     records = [first.result(), late.result()]
-    assert records[0].end == 16
+    assert records[0].end == 32
     assert records[1].stats.samples > 0
     assert_one_model(*records)
     if not algorithm:

@@ -43,7 +43,11 @@ def own_8bit(model):
 @one_device
 @pytest.mark.parametrize(
     ("configure", "setting", "name"),
-    [(own_8bit, None, "AdamW8bit"), (adam, "8bit", "AdamW8bit"), (adam, "paged_8bit", "PagedAdamW8bit")],
+    [
+        pytest.param(own_8bit, None, "AdamW8bit", marks=pytest.mark.exhaustive),
+        pytest.param(adam, "8bit", "AdamW8bit", marks=pytest.mark.exhaustive),
+        (adam, "paged_8bit", "PagedAdamW8bit"),
+    ],
     ids=["the module's own", "8bit", "paged_8bit"],
 )
 def test_late_joiner_with_8_bit_state_stays_bit_identical(peers, tmp_path, accelerator, configure, setting, name):

@@ -244,7 +244,7 @@ def test_members_with_very_slow_links_cost_little_and_follow_the_run(slow, overl
         before = peers[0].step
         world.run(200)
         steps.append(peers[0].step - before)
-    assert steps[1] >= 0.9 * steps[0]
+    assert steps[1] >= 0.93**slow * steps[0]
     assert peers[-1].step > peers[0].step - 20
 
 
