@@ -1,6 +1,7 @@
 """The home swarm: the time to exact training's loss, on uneven machines behind slow links."""
 
 import argparse
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, median
@@ -43,7 +44,7 @@ TUNED: dict[str, dict[str, dict[str, Any]]] = {
     for task, span, delay in [("cnn", 7, 7), ("lm", 6, 5)]
 }
 # A contender that takes this many times as long as the swarm with the first seed is not run with the others.
-OUT_OF_REACH = 2.5
+OUT_OF_REACH = 2.2
 Curve = list[tuple[float, float]]
 
 
@@ -135,6 +136,7 @@ def main() -> None:
             for contender, runs in outcomes.items():
                 if not seed or runs[0].seconds < OUT_OF_REACH * next(iter(outcomes.values()))[0].seconds:
                     runs.append(contest(task, contender, seed, exact))
+                    print(task, contender, runs[-1], file=sys.stderr, flush=True)
         for contender, runs in outcomes.items():
             seconds, loss = [run.seconds for run in runs], mean(run.curve[-1][1] for run in runs)
             computing = f"{median(run.computing for run in runs):.1%}" if runs[0].computing else ""
