@@ -44,7 +44,7 @@ TUNED: dict[str, dict[str, dict[str, Any]]] = {
     for task, span, delay in [("cnn", 7, 7), ("lm", 6, 5)]
 }
 # A contender that takes this many times as long as the swarm with the first seed is not run with the others.
-OUT_OF_REACH = 2.2
+OUT_OF_REACH = 2.0
 Curve = list[tuple[float, float]]
 
 

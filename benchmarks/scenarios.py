@@ -56,15 +56,14 @@ SCENARIOS = {
         options={"hivemind": {"matchmaking_time": 1.0}},
     ),
     "slow-link": Scenario(
-        contenders=("swarm", "swarm-delayed", "ddp-fp32", "ddp-fp16", "ddp-powersgd", "torchft", "hivemind"),
+        contenders=("swarm", "ddp-fp32", "ddp-fp16", "ddp-powersgd", "torchft", "hivemind"),
         target=512,
-        steps=8,
+        steps=6,
         warm_up=3,
         sleeps=(0.02,) * 4,
         mbit=20,
         options={
             "swarm": {"grad_compression": "4bit", "steps": 30},
-            "swarm-delayed": {"grad_compression": "4bit", "delay_grad_averaging": True, "steps": 30},
             "ddp-powersgd": {"steps": 30},
             "hivemind": {"matchmaking_time": 0.5, "fp16": True},
         },
