@@ -124,7 +124,7 @@ def advise(step: Cost, settings: Settings) -> str:
     choices = []
     if saving > 1:
         shorter = max(busy, exchange / saving) if delayed else busy + exchange / saving
-        choices.append(f'grad_compression="4bit" ({gain(shorter)}, at no measurable cost in loss)')
+        choices.append(f'grad_compression="4bit" ({gain(shorter)}, at under 1% more loss)')
     # Not delayed steps: in trials they cost more loss than DiLoCo, which hides more.
     instead = " in place of the present setting" * (delayed or settings.grad_codec != "none")
     return either(cause, *choices, diloco(exchange / saving, busy) + instead)
