@@ -201,16 +201,36 @@ def test_joiner_goes_on_from_another_donor(peers, tmp_path):
     assert late.stats.samples > 0
 
 
+def test_joiner_waits_for_its_only_donor_to_come_back(peers, tmp_path):
+    swarm, common = SWARM | {"network": {"heartbeat_timeout": 1.0}}, {"model": Net(pause=0.02), "max_steps": 40}
+    freeze = once(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+    def freeze_before_the_first_upload():
+        frames = Uploads.frames
+        Uploads.frames = lambda *args: (freeze(), frames(*args))[1]
+
+    hold = hold_for_peers(2, 5, tmp_path / "go")
+    donor = peers.start(swarm, prepare=freeze_before_the_first_upload, callbacks=[hold], **common)
+    late = peers.start(swarm, after=tmp_path / "go", **common)
+    wait_until(lambda: psutil.Process(donor.process.pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(2.5)
+    os.kill(donor.process.pid, signal.SIGCONT)
+    records = [donor.result(), late.result()]
+    assert records[1].said("out of reach")
+    assert_one_model(*records)
+
+
 def test_joiner_does_not_pass_its_random_weights_off_as_a_lost_swarm(peers, tmp_path):
+    swarm = SWARM | {"network": {"heartbeat_timeout": 1.0}}
     peers.start(
-        SWARM,
+        swarm,
         prepare=lambda: break_uploads(die),
         callbacks=[hold_for_peers(2, 5, tmp_path / "go")],
         model=Net(pause=0.02),
         max_steps=400,
     )
     with pytest.raises(SwarmError, match="its last member left before this peer had the state"):
-        peers.start(SWARM, after=tmp_path / "go", max_steps=400).result()
+        peers.start(swarm, after=tmp_path / "go", max_steps=400).result()
 
 
 def kill_daemon():

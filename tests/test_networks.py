@@ -168,6 +168,17 @@ def test_saturated_links_lose_no_member(site):
     assert sum(record.stats.bytes_sent for record in records) > gradient_bytes * (3 * 2 + offers * 2 / 3)
 
 
+def test_piece_that_takes_longer_than_the_timeouts_loses_no_member(site):
+    swarm = SWARM | {"next_chunk_timeout": 2.0, "network": {"heartbeat_timeout": 1.5}}
+    with network.hosts(2) as hosts:
+        throttle = on("on_train_start", lambda *_: [host.shape(1.5) for host in hosts])
+        own = zip(hosts, [[], [throttle]], strict=True)
+        started = [site.start(host, swarm, 2, each, model=wide_net(30_000), max_steps=1) for host, each in own]
+        records = [each.result(60) for each in started]
+    assert_all_trained(records)
+    assert not any(record.said("out of reach") or record.said("sits out") for record in records)
+
+
 def test_peer_with_a_very_slow_link_sits_out_and_still_ends_with_the_model(site):
     swarm = SWARM | {"matchmaking_time": 0.3, "grad_compression": "4bit"}
     with network.hosts(3) as hosts:

@@ -153,7 +153,8 @@ def test_member_past_a_limit_loses_its_stream(node, monkeypatch, caplog, frames,
                     await stream.write(*frame)
                 await stream.read()
 
-    host.run(links.Links(host.gate, Card(name, []), lambda *_: asyncio.sleep(0), lost.append).listen())
+    listener = links.Links(host.gate, Card(name, []), lambda *_: asyncio.sleep(0), lambda *_: None, lost.append)
+    host.run(listener.listen())
     with caplog.at_level("WARNING"), contextlib.ExitStack() as stack:
         gate.log.addHandler(caplog.handler)
         stack.callback(gate.log.removeHandler, caplog.handler)

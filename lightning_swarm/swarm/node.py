@@ -295,12 +295,14 @@ class Node:
                 if name not in self._goodbyes:
                     self.absent[name] = self._now
         self.absent = dict(list(self.absent.items())[-_REMEMBERED_ABSENTEES:])
-        half = (len({*self.members} - self._goodbyes) + 1) // 2
+        stayers = len({*self.members} - self._goodbyes)
+        # Without the state, not even half of the members can go on.
+        needed = max((stayers + 1) // 2, min(stayers, 2) * (view.head is None))
         # Only the old members count: one that has come back can lead a few away from a group that goes on.
         if self.awaits_reunion and len(self._reunion[1] & {*view.members}) >= self._reunion[0]:
             self._reunion = 0, set(), self._now
-        elif len({*self.members} & {*view.members}) < half and not self.awaits_reunion:
-            self.await_reunion(half, self._now)
+        elif len({*self.members} & {*view.members}) < needed and not self.awaits_reunion:
+            self.await_reunion(needed, self._now)
         if max(len(self.members), len(view.members)) >= self._starting_peers:
             self._starting_peers = min(self._starting_peers, len(view.active))  # They came, and some have failed.
         self._goodbyes.clear()

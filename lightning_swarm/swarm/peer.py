@@ -68,7 +68,7 @@ class Peer:
         self.uploads = Uploads()
         self.download: Download | None = None
         self.failure: BaseException | None = None
-        self.links = Links(endpoint.gate, card, self._receive, self._lost)
+        self.links = Links(endpoint.gate, card, self._receive, self._trickle, self._lost)
         self.exchanges = Exchanges(self.name, self.links, rules, self._tell_member)
         self.chronicle = Chronicle()
         self._visits = Visits(self.lock, self.node.member, self.uploads, self._overview)
@@ -190,6 +190,16 @@ class Peer:
                         self.download.receive(sender, message, body, now)
                 case _:
                     self.node.receive(sender, message, now)
+
+    def _trickle(self, sender: str, header: memoryview) -> None:
+        """On a slow link, one piece can take longer than the timeouts, with the heartbeats queued behind it."""
+        message = decode(header)
+        with self._event() as now:
+            self.node.heard_from(sender, now)
+            if isinstance(message, Chunk):
+                self.exchanges.last_progress = now
+            elif self.download and self.download.donor == sender:
+                self.download.last_progress = now
 
     def _take_request(self, sender: str, request: StateRequest | ReplayRequest) -> bool:
         history = self.node.member.history

@@ -206,7 +206,6 @@ class Swarm:
                 history.restart(snapshot.head, synced=True)
             elif snapshot and snapshot.head.index <= history.head.index and not history.resume_from(snapshot.head):
                 download.restart()
-            # On a link that the download saturates, a joiner can lose the others for a moment.
             nobody_has_it = member.view is not None and member.view.head is None and not self.peer.node.awaits_reunion
             return history.synced or nobody_has_it
 

@@ -11,6 +11,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from functools import partial
 
 from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.gate import OPEN_SECONDS, Gate
@@ -42,13 +43,18 @@ class Links:
         gate: Gate,
         card: Card,
         on_frame: Callable[[str, memoryview, memoryview], Awaitable[None]],
+        on_trickle: Callable[[str, memoryview], None],
         on_lost: Callable[[str], None],
     ) -> None:
-        """`on_frame` must copy what it keeps, as the next frame is read into the same memory."""
+        """`on_frame` must copy what it keeps, as the next frame is read into the same memory.
+
+        `on_trickle` gets the header of a frame whose body is arriving slowly.
+        """
         self.bytes_sent = self.bytes_received = 0
         self._gate = gate
         self._card = card
         self._on_frame = on_frame
+        self._on_trickle = on_trickle
         self._on_lost = on_lost
         self._outgoing: dict[tuple[str, str], _Outgoing] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -145,6 +151,7 @@ class Links:
             if peer == card.name:
                 link.called.set()
         paid_until = 0.0
+        stream.on_trickle = partial(self._on_trickle, card.name)
         try:
             while True:
                 header, body = await stream.read()

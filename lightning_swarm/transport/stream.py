@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ Frame = tuple[bytes, bytes | memoryview]
 MAX_HEADER_BYTES = 8 << 20
 MAX_BODY_BYTES = 4 << 20
 _SEND_BUFFER_BYTES = 1 << 20
+_TRICKLE_SECONDS = 0.1
 _LENGTHS = struct.Struct("!II")
 
 
@@ -37,6 +39,8 @@ def parse(decoder: msgspec.msgpack.Decoder, data: bytes | memoryview) -> Any:
 class Stream:
     def __init__(self, connection: socket.socket, already_read: bytes) -> None:
         self.hung_up = False
+        self.on_trickle: Callable[[memoryview], None] = lambda _: None
+        """Gets the header now and then, while a body arrives slowly."""
         self._loop = asyncio.get_running_loop()
         self._socket = connection
         self._already_read = memoryview(already_read)
@@ -90,8 +94,9 @@ class Stream:
         middle, end = start + header_size, start + header_size + body_size
         if end > len(self._buffer):
             self._buffer = memoryview(bytearray(end + 1024))
-        await self._fill(self._buffer[start:end])
-        return self._buffer[start:middle], self._buffer[middle:end]
+        header = self._buffer[start:middle]
+        await self._fill(self._buffer[start:end], lambda lacking: lacking <= body_size and self.on_trickle(header))
+        return header, self._buffer[middle:end]
 
     async def send(self, value: object) -> None:
         await self.write(msgspec.msgpack.encode(value), b"")
@@ -99,9 +104,13 @@ class Stream:
     async def receive(self, kind: Any, limit: int = MAX_HEADER_BYTES) -> Any:
         return parse(msgspec.msgpack.Decoder(kind), (await self.read(limit))[0])
 
-    async def _fill(self, target: memoryview) -> None:
+    async def _fill(self, target: memoryview, on_slow: Callable[[int], object] = lambda _: None) -> None:
         count = min(len(target), len(self._already_read))
         target[:count], self._already_read = self._already_read[:count], self._already_read[count:]
+        since = time.monotonic()
         while target := target[count:]:
+            if (now := time.monotonic()) > since + _TRICKLE_SECONDS:
+                since = now
+                on_slow(len(target))
             if not (count := await self._loop.sock_recv_into(self._socket, target)):
                 raise EOFError
