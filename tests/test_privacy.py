@@ -83,7 +83,9 @@ async def knock(caller, host, service, proof):
     opening = caller.gate.daemon.call_binary_stream_handler(PeerID.from_base58(host.identity), gate._protocol(service))
     with await Stream.take_over(*(await opening)[1:]) as stream:
         await stream.write(proof, b"")
-        return bytes((await stream.read())[0])
+        with contextlib.suppress(EOFError):  # The host hangs up on a proof that is too long.
+            return bytes((await stream.read())[0])
+    return b""
 
 
 def test_proof_is_worthless_to_another_identity_or_for_another_service(node):

@@ -195,10 +195,10 @@ def test_side_with_more_samples_wins_a_partition():
 def test_members_that_cannot_reach_each_other_do_not_stop_the_rest():
     world, (first, second, third) = swarm_of(3)
     world.partition([(second, third), (third, second)])
-    world.run(10)
+    world.run(20)  # One of the two sits out, after a second chance.
     before = first.step
     world.run(5)
-    assert first.step > before + 5
+    assert first.step > before + 15
 
 
 def test_no_step_without_min_peers():

@@ -69,6 +69,8 @@ class Coordinator:
         self._expected: dict[str, float] = {}
         self._leaving: set[str] = set()
         self._resting: dict[str, tuple[RestCause, float]] = {}
+        self._rested: set[str] = set()
+        """Those that sat out the last view."""
         self._stalls: Counter[str] = Counter()
         self._once_cut_off: set[str] = set()
         self._refusals: Counter[str] = Counter()
@@ -185,7 +187,9 @@ class Coordinator:
         active = [name for name in self._members if name not in resting]
         held = {name: plan for name in active if (plan := positions[name].held) and plan.head.id == head.id}
         others = [name for name in active if positions[name].head.id != head.id]
-        one_behind = [name for name in others if held and positions[name].head.id == head.parent]
+        # Everyone waits for a result that is sent again, which must not be over a link that is known to be slow.
+        quick, self._rested = [name for name in others if name not in self._rested], {*resting}
+        one_behind = [name for name in quick if held and positions[name].head.id == head.parent]
         outdated = [name for name in others if name not in one_behind]
         self._broadcast(self._members, View(self._view, self._members, head, outdated, resting))
         kind = OverlappedGathering if self._rules.overlaps(head.steps) else ExactGathering
