@@ -15,6 +15,9 @@ from lightning_swarm.swarm.staging import to_host
 from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHUNK_BYTES = 1 << 19
+# Small slices are cut up too, so that their first sums can travel while the last parts are still coming in.
+_CHUNKS_IN_SLICE = 4
+_MIN_CHUNK_BYTES = 1 << 13
 # Rounding to the nearest step can double a value. Norms are also measured with rounding errors of their own.
 _NORM_SLACK = 2.5
 _NEGLIGIBLE_NORM = 1e-12
@@ -40,14 +43,16 @@ class Butterfly:
         self._send = send
         self._own = start.vector
         self._sources = start.sources
-        self._receivers = [peer for peer in start.receivers if peer != name]
+        self._receivers = self._in_turn(start.receivers)
         self._codec = codec = CODECS.get(report.codec)
         self._sum_codec = codec.for_sums if codec else None
         self._block = codec.block if codec else 1
         self._dtype = np.dtype("float32" if codec else report.dtype)
         self._rows = self.result.reshape(-(-report.size // self._block), -1)
-        step = max(1, CHUNK_BYTES // self._dtype.itemsize // self._block)
-        self._slices = _slice_up(len(self._rows), step, start.reducers)
+        rows, row_bytes = self._rows.shape
+        pipelined = max(rows // (len(start.reducers) * _CHUNKS_IN_SLICE), _MIN_CHUNK_BYTES // row_bytes) + 1
+        step = min(pipelined, max(1, CHUNK_BYTES // self._dtype.itemsize // self._block))
+        self._slices = _slice_up(rows, step, start.reducers)
         own = self._slices.get(name, [])
         self._first = own[0][0] if own else 0
         own_rows = self._rows[self._first : own[-1][1] if own else 0]
@@ -81,8 +86,8 @@ class Butterfly:
 
     def start(self) -> Iterator[None]:
         """Send this member's parts. Yields between pieces of work that need no one else."""
-        for reducer, chunks in self._slices.items():
-            if reducer != self._name and chunks:
+        for reducer in self._in_turn(self._slices):
+            if chunks := self._slices[reducer]:
                 # Even without parts, as a reducer can reach a client only over the client's own connection.
                 self._send(reducer, self._parts(chunks if self._name in self._sources else []))
         if self._sources.keys() == {self._name}:
@@ -116,6 +121,10 @@ class Butterfly:
         waiting.remove(sender)
         if not waiting:
             self._publish(start, end)
+
+    def _in_turn(self, peers: Iterable[str]) -> list[str]:
+        """The others, from the next one on. If all began with the same peer, its link would hold them all up."""
+        return sorted({*peers} - {self._name}, key=lambda peer: (peer < self._name, peer))
 
     def _check(self, sender: str, reduced: bool, values: np.ndarray) -> None:
         if self._sum_norm is not None:
