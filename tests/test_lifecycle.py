@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,8 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from test_joining import DEAD, read_address, tell_address
+
+from lightning_swarm.transport.thread import NetworkThread
 
 SWARM = {"target_batch_size": 32}
 UNREACHABLE = SWARM | {"initial_peers": DEAD, "network": {"connect_timeout": 0.1}}
@@ -158,3 +161,16 @@ def test_compiled_submodule():
 
 def test_import_and_construction_leave_the_process_as_it_was():
     assert json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("import_probe.py")])) == []
+
+
+def test_network_thread_computes_on_one_core_and_leaves_the_others_theirs(request):
+    async def count():
+        return torch.get_num_threads()
+
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(3)
+    thread = NetworkThread()
+    request.addfinalizer(thread.stop)
+    with ThreadPoolExecutor() as pool:
+        later = pool.submit(torch.get_num_threads).result()
+    assert (thread.submit(count()).result(), torch.get_num_threads(), later) == (1, 3, 3)

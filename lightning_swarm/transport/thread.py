@@ -6,6 +6,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import torch
+
 from lightning_swarm.errors import log
 
 T = TypeVar("T")
@@ -19,6 +21,9 @@ class NetworkThread:
         self._loop.set_exception_handler(lambda _, context: log.debug("network thread: %s", context))
         self._thread = threading.Thread(target=self._run, name="lightning-swarm", daemon=True)
         self._thread.start()
+        callers_threads = torch.get_num_threads()
+        self.submit(_compute_on_one_core()).result()
+        torch.set_num_threads(callers_threads)  # The last value set is also the one that new threads get.
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -43,3 +48,9 @@ class NetworkThread:
             await asyncio.wait(tasks, timeout=1)
         await self._loop.shutdown_asyncgens()
         await self._loop.shutdown_default_executor()
+
+
+async def _compute_on_one_core() -> None:
+    """A pool of its own would spin on the cores that training uses, and can make an exchange ten times as slow."""
+    torch.get_num_threads()  # A thread's first call would overwrite the setting.
+    torch.set_num_threads(1)
