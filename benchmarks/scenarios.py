@@ -18,6 +18,7 @@ class Scenario:
     widths: tuple[int, ...] = MLP_269K
     task: str | None = None
     """If set, that is trained in place of an MLP, and its held-out loss is measured."""
+    lr_factor: float = 1.0
     seed: int = 0
     batch_size: int = 32
     warm_up: int = 10

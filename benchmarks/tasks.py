@@ -86,7 +86,7 @@ class Task:
     data: Callable[[str], Batch]
     target: int
     lr: float
-    """The best for exact training, among rates a factor of 2 apart."""
+    """The best for 600 exact steps, among rates a factor of 2 apart."""
 
     def model(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)
@@ -99,9 +99,9 @@ class Task:
             yield inputs[chosen], targets[chosen]
 
     def optimizer(
-        self, model: nn.Module, steps: int
+        self, model: nn.Module, steps: int, lr_factor: float = 1.0
     ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LambdaLR]:
-        optimizer = torch.optim.AdamW(model.parameters(), self.lr, betas=(0.9, 0.99), fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), self.lr * lr_factor, betas=(0.9, 0.99), fused=True)
 
         def warm_up_and_cosine(step: int) -> float:
             return min((step + 1) / (0.05 * steps), (1 + math.cos(math.pi * min(1, step / steps))) / 2)

@@ -44,7 +44,7 @@ class Peer:
         self.model, self.share = copy.deepcopy(model), share
         self.parameters = list(self.model.parameters())
         self.shared = SharedWeights(self.model, on_host=False)
-        self.optimizer, self.scheduler = task.optimizer(self.model, trial.steps)
+        self.optimizer, self.scheduler = task.optimizer(self.model, trial.steps, trial.lr_factor)
         self.batches = task.batches(round(share * task.target), seed)
         self.feedback = ErrorFeedback(CODECS[trial.compression]) if trial.compression else None
 
@@ -77,7 +77,6 @@ def exchange(peers: list[Peer], vectors: list[Tensor], compression: str | None) 
 
 
 def run(task: Task, trial: Trial, seed: int, after_step: Callable[[int, nn.Module], None] = lambda *_: None) -> float:
-    task = replace(task, lr=task.lr * trial.lr_factor)
     model = task.model(seed)
     peers = [Peer(task, trial, model, share, 100 * seed + index) for index, share in enumerate(trial.shares)]
     travelling: Tensor | None = None

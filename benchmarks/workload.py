@@ -72,7 +72,7 @@ class Job:
 
     def optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, LambdaLR]:
         if self.scenario.task:
-            return TASKS[self.scenario.task].optimizer(model, self.total_steps)
+            return TASKS[self.scenario.task].optimizer(model, self.total_steps, self.scenario.lr_factor)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
         return optimizer, LambdaLR(optimizer, lambda _: 1.0)
 
