@@ -5,6 +5,9 @@ import itertools
 import pytest
 from simulation import World
 
+from lightning_swarm.swarm.ledger import holding_up
+from lightning_swarm.swarm.messages import Waiting
+
 pytestmark = pytest.mark.timeout(300)
 
 
@@ -246,6 +249,14 @@ def test_members_with_very_slow_links_cost_little_and_follow_the_run(slow, overl
         steps.append(peers[0].step - before)
     assert steps[1] >= 0.93**slow * steps[0]
     assert peers[-1].step > peers[0].step - 20
+
+
+def test_last_slow_link_of_an_exchange_is_blamed_on_the_end_that_was_slow_on_the_others():
+    def culprits(awaited, earlier):
+        return holding_up(["d"], {"d": Waiting("attempt", awaited, False)}, 4, earlier)
+
+    assert culprits(["c"], set()) == set()
+    assert culprits(["c"], culprits(["a", "b", "c"], set())) == {"d"}
 
 
 def test_nobody_sits_out_if_all_links_are_slow():

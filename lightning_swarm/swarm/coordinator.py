@@ -52,6 +52,7 @@ class _Attempt:
     unfinished: set[str] = field(default_factory=set)
     uses_all_links: bool = False
     waits: dict[str, Waiting] = field(default_factory=dict)
+    culprits: set[str] = field(default_factory=set)
     held_up_since: float | None = None
 
 
@@ -150,7 +151,7 @@ class Coordinator:
         elif self._must_regroup or self._regroup_when_done or self._leaving or len(self.heard) != len(self._members):
             self._halt()
         elif self._positions is not None:
-            if len(self._positions) == len(self._members) and not self._expected:
+            if self._knows_enough(self._positions) and not self._expected:
                 self._regroup(self._positions, now)
         elif gathering and (gathering.stateless or self._recall_resting(gathering)):
             self._halt()
@@ -173,9 +174,14 @@ class Coordinator:
         self._refusals = Counter({name: self._refusals[name] for name in self._members})
         self._broadcast(self._members, Halt(self._view))
 
+    def _knows_enough(self, positions: dict[str, Position]) -> bool:
+        """A resting member's answer may be stuck behind tensors, and matters only if nobody else has the state."""
+        working = [positions.get(name) for name in self._members if name not in self._resting]
+        return len(positions) == len(self._members) or (all(working) and any(each and each.synced for each in working))
+
     def _regroup(self, positions: dict[str, Position], now: float) -> None:
         self._positions = None
-        synced = [name for name in self._members if positions[name].synced]
+        synced = [name for name in sorted(positions) if positions[name].synced]
         if not synced:
             self._broadcast(self._members, View(self._view, self._members, None, []))
             return
@@ -183,7 +189,7 @@ class Coordinator:
             self._resting, working = {}, synced
         votes = Counter(positions[name].head.id for name in working)
         head = max((positions[name].head for name in working), key=lambda h: (h.samples, h.key, votes[h.id]))
-        resting = {name: cause for name, (cause, _) in self._resting.items() if name in positions}
+        resting = {name: cause for name, (cause, _) in self._resting.items() if name in self._members}
         active = [name for name in self._members if name not in resting]
         held = {name: plan for name in active if (plan := positions[name].held) and plan.head.id == head.id}
         others = [name for name in active if positions[name].head.id != head.id]
@@ -239,8 +245,9 @@ class Coordinator:
             self._rest(*costly, now)  # type: ignore[arg-type]
 
     def _watch_exchange(self, gathering: Gathering[Any], now: float) -> None:
-        attempt = self._attempt
-        culprits = holding_up(attempt.unfinished, attempt.waits, len(gathering.seats)) & gathering.seats.keys()
+        attempt, seats = self._attempt, gathering.seats.keys()
+        culprits = holding_up(attempt.unfinished, attempt.waits, len(seats), attempt.culprits) & seats
+        attempt.culprits = culprits
         attempt.held_up_since = (attempt.held_up_since or now) if culprits and attempt.uses_all_links else None
         # Someone is always last. It counts as slow from when it has taken twice as long as the others.
         if attempt.held_up_since is None or now < 2 * attempt.held_up_since - attempt.started:

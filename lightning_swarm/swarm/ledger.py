@@ -62,8 +62,11 @@ class Ledger:
         self._seconds[name] = min(self._seconds[name] + seconds, savings)
 
 
-def holding_up(unfinished: Collection[str], waits: Mapping[str, Waiting], members: int) -> set[str]:
-    """The minority of members, if there is one, that is at one end of every link that an exchange still waits for."""
+def holding_up(unfinished: Collection[str], waits: Mapping[str, Waiting], members: int, earlier: set[str]) -> set[str]:
+    """The minority of members, if there is one, that is at one end of every link that an exchange still waits for.
+
+    Either end of a single link may be the slow one, unless it has been a culprit `earlier` in this exchange.
+    """
     # A reducer that waits for parts is not to blame for its late result.
     waiting = [name for name in unfinished if name not in waits or waits[name].for_parts] or unfinished
     culprits = {name for name in waiting if name not in waits or not waits[name].peers}
@@ -71,8 +74,9 @@ def holding_up(unfinished: Collection[str], waits: Mapping[str, Waiting], member
     while 2 * len(culprits) < members:
         if not (links := [link for link in links if not link & culprits]):
             return culprits
-        name, count = Counter(end for link in links for end in sorted(link)).most_common(1)[0]
+        ends = Counter(end for link in links for end in sorted(link))
+        name, count = (ends + Counter(sorted(earlier & ends.keys()))).most_common(1)[0]
         if count < 2:
-            break  # Either end may be the slow one.
+            break
         culprits.add(name)
     return set()
