@@ -22,13 +22,14 @@ class Case:
     algorithm: dict[str, Any]
     lr_factor: float = 1.0
     exact_lr_factor: float = 1.0
-    """Longer runs want less than the task's rate, so each side has the best that the trials found for it."""
+    """Long runs want less than the task's rate, and each side has its own best."""
 
 
 CASES = {
     "every-25": Case("mlp", 1000, {"sync_every": 25}),
     "least-mlp": Case("mlp", 5000, {"sync_every": 25, "compression": "sparse", "outer_lr": 4}, 1 / 8, 1 / 8),
-    "least-lm": Case("lm", 8000, {"sync_every": 14}, 0.7, 0.5),
+    "least-cnn": Case("cnn", 2000, {"sync_every": 40, "compression": "sparse"}),
+    "least-lm": Case("lm", 2000, {"sync_every": 16}),
 }
 
 

@@ -70,8 +70,6 @@ class Coordinator:
         self._expected: dict[str, float] = {}
         self._leaving: set[str] = set()
         self._resting: dict[str, tuple[RestCause, float]] = {}
-        self._rested: set[str] = set()
-        """Those that sat out the last view."""
         self._stalls: Counter[str] = Counter()
         self._once_cut_off: set[str] = set()
         self._refusals: Counter[str] = Counter()
@@ -194,7 +192,7 @@ class Coordinator:
         held = {name: plan for name in active if (plan := positions[name].held) and plan.head.id == head.id}
         others = [name for name in active if positions[name].head.id != head.id]
         # Everyone waits for a result that is sent again, which must not be over a link that is known to be slow.
-        quick, self._rested = [name for name in others if name not in self._rested], {*resting}
+        quick = [name for name in others if not self._ledger.has_slow_link(name)]
         one_behind = [name for name in quick if held and positions[name].head.id == head.parent]
         outdated = [name for name in others if name not in one_behind]
         self._broadcast(self._members, View(self._view, self._members, head, outdated, resting))

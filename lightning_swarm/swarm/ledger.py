@@ -11,6 +11,7 @@ from lightning_swarm.swarm.rules import Rules
 ALLOWANCE = 0.03
 JOINER_ALLOWANCE = 0.05
 MAX_NAMED_PEERS = 3
+_REMEMBERED_ABSENTEES = 64
 
 
 class Ledger:
@@ -23,9 +24,10 @@ class Ledger:
         self._since = math.inf
 
     def keep(self, members: Collection[str]) -> None:
-        """A newcomer can afford to be late once."""
-        self._seconds = {name: self._seconds.get(name, self._rules.matchmaking_time + 1) for name in members}
-        self._cause = {name: self._cause.get(name, "late") for name in members}
+        """A newcomer can afford to be late once. One that a saturated link has silenced is none when it is back."""
+        names = [*members, *[name for name in self._seconds if name not in members][:_REMEMBERED_ABSENTEES]]
+        self._seconds = {name: self._seconds.get(name, self._rules.matchmaking_time + 1) for name in names}
+        self._cause = {name: self._cause.get(name, "late") for name in names}
         self.joiners &= {*members}
         self._culprits = ()
 
@@ -49,6 +51,9 @@ class Ledger:
         hidden = sum(samples.values()) / total if overlapped and total else 0.0  # Nobody idles for that long.
         for name, rate in rates.items():
             self._earn(name, hidden + samples.get(name, 0) / max(total - rate, 1e-3 * total, 1e-9))
+
+    def has_slow_link(self, name: str) -> bool:
+        return self._cause[name] == "slow link"
 
     def overdrawn(self, among: Collection[str]) -> tuple[str, RestCause] | None:
         return next(((name, self._cause[name]) for name in among if self._seconds[name] < 0), None)
