@@ -15,7 +15,7 @@ from lightning_swarm.swarm.staging import to_host
 from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHUNK_BYTES = 1 << 19
-# Small slices are cut up too, so that their first sums can travel while the last parts are still coming in.
+# A codec means slow links. There, a small slice is cut up too, so that its first sums travel while parts still come in.
 _CHUNKS_IN_SLICE = 4
 _MIN_CHUNK_BYTES = 1 << 13
 # Rounding to the nearest step can double a value. Norms are also measured with rounding errors of their own.
@@ -50,8 +50,9 @@ class Butterfly:
         self._dtype = np.dtype("float32" if codec else report.dtype)
         self._rows = self.result.reshape(-(-report.size // self._block), -1)
         rows, row_bytes = self._rows.shape
-        pipelined = max(rows // (len(start.reducers) * _CHUNKS_IN_SLICE), _MIN_CHUNK_BYTES // row_bytes) + 1
-        step = min(pipelined, max(1, CHUNK_BYTES // self._dtype.itemsize // self._block))
+        step = max(1, CHUNK_BYTES // self._dtype.itemsize // self._block)
+        if codec:
+            step = min(step, max(rows // (len(start.reducers) * _CHUNKS_IN_SLICE), _MIN_CHUNK_BYTES // row_bytes) + 1)
         self._slices = _slice_up(rows, step, start.reducers)
         own = self._slices.get(name, [])
         self._first = own[0][0] if own else 0
