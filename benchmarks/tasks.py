@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 CONTEXT = 32
 Batch = tuple[Tensor, Tensor]
+Optimization = tuple[torch.optim.Optimizer, LambdaLR]
 
 
 @cache
@@ -80,6 +82,11 @@ def loss_of(model: nn.Module, batch: Batch) -> Tensor:
     return nn.functional.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
+def plain_sgd(model: nn.Module, lr: float = 0.01) -> Optimization:
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    return optimizer, LambdaLR(optimizer, lambda _: 1.0)
+
+
 @dataclass(frozen=True)
 class Task:
     build: Callable[[], nn.Module]
@@ -98,15 +105,13 @@ class Task:
             chosen = torch.randint(len(inputs), (size,), generator=order)
             yield inputs[chosen], targets[chosen]
 
-    def optimizer(
-        self, model: nn.Module, steps: int, lr_factor: float = 1.0
-    ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LambdaLR]:
+    def optimizer(self, model: nn.Module, steps: int, lr_factor: float = 1.0) -> Optimization:
         optimizer = torch.optim.AdamW(model.parameters(), self.lr * lr_factor, betas=(0.9, 0.99), fused=True)
 
         def warm_up_and_cosine(step: int) -> float:
             return min((step + 1) / (0.05 * steps), (1 + math.cos(math.pi * min(1, step / steps))) / 2)
 
-        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_and_cosine)
+        return optimizer, LambdaLR(optimizer, warm_up_and_cosine)
 
     @torch.no_grad()
     def held_out_loss(self, model: nn.Module) -> float:
@@ -115,8 +120,16 @@ class Task:
         return sum(loss_of(model, piece).item() * len(piece[0]) for piece in pieces) / len(inputs)
 
 
+class SpeedTask(Task):
+    """What the scenarios of speed train. Its rate is not tuned."""
+
+    def optimizer(self, model: nn.Module, steps: int, lr_factor: float = 1.0) -> Optimization:
+        return plain_sgd(model, self.lr * lr_factor)
+
+
 TASKS = {
     "cnn": Task(cnn, fashion_mnist, target=128, lr=1.6e-2),
     "lm": Task(Transformer, bible, target=32, lr=8e-3),
     "mlp": Task(mlp, fashion_mnist, target=128, lr=8e-3),
+    "slow-link": SpeedTask(mlp, fashion_mnist, target=512, lr=0.01),
 }

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.scenarios import Scenario
-from benchmarks.tasks import TASKS, Batch, fashion_mnist, loss_of, mlp
+from benchmarks.tasks import TASKS, Batch, Optimization, fashion_mnist, loss_of, mlp, plain_sgd
 
 CURVE_POINTS = 12
 
@@ -70,11 +69,10 @@ class Job:
         torch.manual_seed(self.scenario.seed)
         return TASKS[self.scenario.task].build() if self.scenario.task else mlp(self.scenario.widths)
 
-    def optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, LambdaLR]:
+    def optimizer(self, model: nn.Module) -> Optimization:
         if self.scenario.task:
             return TASKS[self.scenario.task].optimizer(model, self.total_steps, self.scenario.lr_factor)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-        return optimizer, LambdaLR(optimizer, lambda _: 1.0)
+        return plain_sgd(model)
 
     def loader(self) -> Iterable[Batch]:
         scenario, seed = self.scenario, 100 * self.scenario.seed + self.rank

@@ -300,6 +300,8 @@ class Silent(IterableDataset):
 
     def __iter__(self):
         yield from loader().dataset if own_seed() not in self.ranks else ()
+        if torch.utils.data.get_worker_info():  # It cannot tell that its peer has been killed, under a fork server.
+            signal.alarm(30)
         time.sleep(1000)
 
 
