@@ -319,7 +319,8 @@ def test_swarm_outlives_its_seed_node_and_can_be_joined_through_a_member(peers, 
 )
 def test_survivors_of_a_kill_stay_one_model_while_rounds_overlap(peers, victim, fault, algorithm):
     own = [fault if index == victim else {} for index in range(3)]
-    started = [peers.start(SWARM | algorithm, together=3, model=Net(pause=0.02), max_steps=24, **each) for each in own]
+    model = Net(pause=0.02, width=40)  # Wide enough for each peer to reduce a block of a codec.
+    started = [peers.start(SWARM | algorithm, together=3, model=model, max_steps=24, **each) for each in own]
     records = [process.result() for process in started if process is not started[victim]]
     assert_one_model(*records)
     assert all(record.end == 24 and record.said("is out of reach") for record in records)
