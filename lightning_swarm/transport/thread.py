@@ -51,6 +51,6 @@ class NetworkThread:
 
 
 async def _compute_on_one_core() -> None:
-    """A pool of its own would spin on the cores that training uses, and can make an exchange ten times as slow."""
+    """A pool of its own would spin on the cores that training uses, and can make a step several times as slow."""
     torch.get_num_threads()  # A thread's first call would overwrite the setting.
     torch.set_num_threads(1)
