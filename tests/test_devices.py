@@ -300,16 +300,20 @@ class Silent(IterableDataset):
 
     def __iter__(self):
         yield from loader().dataset if own_seed() not in self.ranks else ()
-        if torch.utils.data.get_worker_info():  # It cannot tell that its peer has been killed, under a fork server.
-            signal.alarm(30)
         time.sleep(1000)
+
+
+def end_soon(_):
+    """Under a fork server, a worker cannot tell that its peer has been killed."""
+    signal.alarm(20)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_loader_that_never_yields_is_named_and_its_stack_saved(peers, workers):
     swarm = SWARM | {"network": {"wait_timeout": 1}}
+    data = DataLoader(Silent(), 8, num_workers=workers, worker_init_fn=end_soon)
     with pytest.raises(SwarmTimeoutError, match="waiting for a batch from the training loader") as caught:
-        peers.run(lambda: train(data=DataLoader(Silent(), 8, num_workers=workers), swarm=swarm, max_steps=1)).result()
+        peers.run(lambda: train(data=data, swarm=swarm, max_steps=1)).result()
     stacks = Path(re.search(r"are in (\S+)", str(caught.value))[1])
     assert "dataloader.py" in stacks.read_text()
     stacks.unlink()
