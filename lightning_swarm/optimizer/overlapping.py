@@ -1,5 +1,6 @@
 """What the algorithms have in common that go on training while a round is under way."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ class Submission:
     """Whether it ran a batch in each step of the round."""
 
 
-class OverlappingOptimizer(CollaborativeOptimizer):
+class OverlappingOptimizer(CollaborativeOptimizer, ABC):
     """Steps before `first_step` are exact."""
 
     def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe, first_step: int) -> None:
@@ -67,11 +68,11 @@ class OverlappingOptimizer(CollaborativeOptimizer):
         self._begin_round()
         super().discard()
 
-    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | Turn:
-        raise NotImplementedError
+    @abstractmethod
+    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | Turn: ...
 
-    def _apply_overlapped(self, update: Update, step: Step) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _apply_overlapped(self, update: Update, step: Step) -> None: ...
 
     def _begin_round(self) -> None:
         self._work, self._saw_changes = Work(), True

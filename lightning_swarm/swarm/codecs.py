@@ -4,6 +4,7 @@ Any run of rows can be decoded alone, so a vector is encoded once, on its device
 Decoding multiplies two floats and nothing else, which gives the same bits on any machine.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +19,7 @@ _SCALE_BYTES = 2
 _SMALLEST_SCALE = 2.0**-126
 
 
-class Codec:
+class Codec(ABC):
     """A block is its scale, which is a bfloat16 and so has the range of fp32, and its values in units of that."""
 
     block: int
@@ -64,11 +65,11 @@ class Codec:
             target = vector[values]
             target.copy_(self.decode(rows[blocks].to(vector.device))[: len(target)])
 
-    def _pack(self, units: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _pack(self, units: Tensor) -> Tensor: ...
 
-    def _unpack(self, payload: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _unpack(self, payload: Tensor) -> Tensor: ...
 
 
 class Float16(Codec):
