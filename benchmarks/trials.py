@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from benchmarks.tasks import TASKS, Task, loss_of
-from lightning_swarm.optimizer.feedback import ErrorFeedback
-from lightning_swarm.optimizer.outer import SPARSE_FADE, choose_rates
-from lightning_swarm.optimizer.shared import SharedWeights
-from lightning_swarm.swarm.codecs import CODECS
+from lightning_swarm.exchange.codecs import CODECS
+from lightning_swarm.training.algorithms.outer_step import SPARSE_FADE, choose_rates
+from lightning_swarm.training.algorithms.shared_weights import SharedWeights
+from lightning_swarm.training.gradients.error_feedback import ErrorFeedback
 
 # The part of a round that passes before its merge arrives.
 _TRAVEL = 0.5

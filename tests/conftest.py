@@ -4,10 +4,12 @@ import threading
 import psutil
 import pytest
 import torch
-from harness import Peers
 from hypothesis import HealthCheck, settings
 
 from lightning_swarm.transport.seed import seed_node
+from tests.support.addresses import node  # noqa: F401
+from tests.support.harness import Peers
+from tests.support.machines import machine  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

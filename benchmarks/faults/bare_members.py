@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks import network
+from lightning_swarm.config.protocol import Rules
 from lightning_swarm.errors import log
-from lightning_swarm.swarm.history import Entry
-from lightning_swarm.swarm.member import Offer
-from lightning_swarm.swarm.messages import WORK, Pace, Report
-from lightning_swarm.swarm.rules import Rules
-from lightning_swarm.swarm.spec import Spec
-from lightning_swarm.swarm.swarm import Swarm, Turn
-from lightning_swarm.transport.access import Access
+from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.messages import WORK, Pace, Report
+from lightning_swarm.protocol.round_log import Entry
+from lightning_swarm.protocol.spec import Spec
+from lightning_swarm.runtime.client import Swarm, Turn
 from lightning_swarm.transport.addresses import LOOPBACK
+from lightning_swarm.transport.auth.access import Access
+from lightning_swarm.transport.auth.identity import Identity
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.identity import Identity
 from lightning_swarm.transport.seed import seed_node
 
 VALUES = 1 << 18

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lightning_swarm.optimizer.packing import Packer
-from lightning_swarm.swarm.member import Offer
+from lightning_swarm.protocol.member import Offer
+from lightning_swarm.training.gradients.encoder import Packer
 
 
 def spoil(factor: float = 1.0, lie: bool = False, **fields: object) -> None:

@@ -12,8 +12,8 @@ from benchmarks.faults.job import Job
 from benchmarks.faults.spoiling import spoil
 from benchmarks.tasks import TASKS, Batch
 from lightning_swarm import DiLoCo, SwarmStrategy
-from lightning_swarm.swarm import history
-from lightning_swarm.swarm.swarm import Swarm
+from lightning_swarm.protocol import round_log
+from lightning_swarm.runtime.client import Swarm
 
 _QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 _MAX_DIGESTED_VALUES = 1 << 19
@@ -82,7 +82,7 @@ def train(job: Job) -> None:
     _note_downloads(job)
     if job.spoils_by is not None:
         spoil(job.spoils_by)
-    history.MAX_RECENT_BYTES = job.replay_bytes or history.MAX_RECENT_BYTES
+    round_log.MAX_RECENT_BYTES = job.replay_bytes or round_log.MAX_RECENT_BYTES
     options = {"algorithm": DiLoCo(sync_every=5)} if job.algorithm == "diloco" else {}
     strategy = SwarmStrategy(job.target, **options)
     trainer = Trainer(accelerator="cpu", devices=1, strategy=strategy, max_epochs=-1, max_steps=job.steps, **_QUIET)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning_swarm.errors import SwarmError
-from lightning_swarm.swarm.visitor import Visitor
-from lightning_swarm.transport.access import choose_access
+from lightning_swarm.runtime.observer import Visitor
 from lightning_swarm.transport.addresses import LOOPBACK
-from lightning_swarm.transport.invite import INVITE_VARIABLE, given_invite
+from lightning_swarm.transport.auth.access import choose_access
+from lightning_swarm.transport.auth.invite import INVITE_VARIABLE, given_invite
 from lightning_swarm.transport.seed import running
 from lightning_swarm.transport.thread import NetworkThread
 

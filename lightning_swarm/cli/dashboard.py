@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_swarm.errors import printable
-from lightning_swarm.swarm.overview import Overview, PeerView
+from lightning_swarm.telemetry.status import Overview, PeerView
 from lightning_swarm.transport.addresses import place_of
 from lightning_swarm.transport.names import is_client, short_name
 

@@ -11,9 +11,9 @@ from typing import IO
 
 import torch
 
-from lightning_swarm.swarm.rules import STARTING_PEERS_VARIABLE
-from lightning_swarm.transport.access import INITIAL_PEERS_VARIABLES
-from lightning_swarm.transport.invite import given_invite
+from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE
+from lightning_swarm.transport.auth.access import INITIAL_PEERS_VARIABLES
+from lightning_swarm.transport.auth.invite import given_invite
 from lightning_swarm.transport.seed import seed_node
 
 PEER_INDEX_VARIABLE = "SWARM_PEER_INDEX"

@@ -15,8 +15,8 @@ from rich.live import Live
 from lightning_swarm.cli.connecting import until_stopped, visiting
 from lightning_swarm.cli.dashboard import Dashboard
 from lightning_swarm.errors import SwarmTimeoutError
-from lightning_swarm.swarm.overview import Overview
-from lightning_swarm.swarm.visitor import Visitor
+from lightning_swarm.runtime.observer import Visitor
+from lightning_swarm.telemetry.status import Overview
 from lightning_swarm.transport.thread import NetworkThread
 
 JSON_FORMAT = 1

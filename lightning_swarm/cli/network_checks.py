@@ -9,9 +9,9 @@ from dataclasses import replace
 from lightning_swarm.cli.connecting import checking_options, run_to_visit
 from lightning_swarm.cli.findings import Finding
 from lightning_swarm.errors import SwarmError, printable
-from lightning_swarm.swarm.visitor import Visitor
-from lightning_swarm.transport.access import Access, NoSecretError, choose_access
+from lightning_swarm.runtime.observer import Visitor
 from lightning_swarm.transport.addresses import LOOPBACK, is_loopback, is_public, place_of
+from lightning_swarm.transport.auth.access import Access, NoSecretError, choose_access
 from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.names import short_name

@@ -15,11 +15,11 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 
 from lightning_swarm.cli.connecting import visiting
 from lightning_swarm.errors import SwarmError, SwarmTimeoutError, printable
-from lightning_swarm.optimizer import tree
-from lightning_swarm.optimizer.weights import as_state_dict, blobs_under
-from lightning_swarm.strategy.files import write_atomically
-from lightning_swarm.swarm.transfer import Snapshot
-from lightning_swarm.swarm.visitor import Visitor
+from lightning_swarm.files import write_atomically
+from lightning_swarm.runtime.observer import Visitor
+from lightning_swarm.runtime.state_transfer import Snapshot
+from lightning_swarm.training.state import serialization
+from lightning_swarm.training.state.weights import as_state_dict, blobs_under
 from lightning_swarm.transport.names import short_name
 from lightning_swarm.transport.thread import NetworkThread
 
@@ -74,7 +74,7 @@ def _download(visitor: Visitor, thread: NetworkThread, wait: float) -> Snapshot:
 
 
 def _weights_in(blobs: list[np.ndarray]) -> Any:
-    state = tree.unflatten(blobs)
+    state = serialization.unflatten(blobs)
     return state.get("weights") if isinstance(state, dict) else None
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lightning_swarm.cli.connecting import checking_options, until_stopped
 from lightning_swarm.errors import SwarmError, printable
-from lightning_swarm.strategy.files import write_atomically
-from lightning_swarm.transport.access import choose_access
+from lightning_swarm.files import write_atomically
 from lightning_swarm.transport.addresses import is_loopback, is_public, read_announced
+from lightning_swarm.transport.auth.access import choose_access
+from lightning_swarm.transport.auth.invite import INVITE_VARIABLE
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.invite import INVITE_VARIABLE
 from lightning_swarm.transport.seed import running
 
 

@@ -3,7 +3,7 @@
 from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.changes import Change
 from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions
-from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.strategy.strategy import SwarmStrategy
+from lightning_swarm.telemetry.stats import SwarmStats
 
 __all__ = ["Change", "DiLoCo", "MemoryOptions", "NetworkOptions", "OptimizerOptions", "SwarmStats", "SwarmStrategy"]

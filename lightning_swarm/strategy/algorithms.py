@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
-from lightning_swarm.optimizer.diloco import MergeRecipe
-from lightning_swarm.strategy import checks
+from lightning_swarm.config import checks
+from lightning_swarm.training.algorithms.diloco import MergeRecipe
 
 Compression = Literal["4bit", "8bit", "fp16", "sparse"]
 _COMPRESSIONS = ("4bit", "8bit", "fp16", "sparse")

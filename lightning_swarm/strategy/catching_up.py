@@ -1,10 +1,10 @@
 """Taking over the swarm's state, at the start or in the middle of a run."""
 
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.optimizer.rounds import Rounds
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.snapshots import Snapshots, State
 from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.training.rounds import Rounds
 
 
 class CatchingUp:

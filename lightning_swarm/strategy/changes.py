@@ -13,9 +13,9 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from lightning_swarm.config import checks
 from lightning_swarm.errors import printable
-from lightning_swarm.optimizer.schedulers import optimizer_of
-from lightning_swarm.strategy import checks
+from lightning_swarm.training.optim.schedulers import optimizer_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from lightning_swarm.errors import log
-from lightning_swarm.optimizer.ranks import Ranks
+from lightning_swarm.runtime.watchdog import Watchdog
 from lightning_swarm.strategy.options import NetworkOptions
-from lightning_swarm.swarm.watchdog import Watchdog
+from lightning_swarm.training.replica.distributed import Ranks
 
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 

@@ -11,16 +11,16 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_swarm.errors import SwarmError, printable
-from lightning_swarm.optimizer import recompute
-from lightning_swarm.optimizer.shared import SharedWeights
-from lightning_swarm.optimizer.team import Team
-from lightning_swarm.strategy.clock import Clock
-from lightning_swarm.strategy.data import BatchStream, reseed
-from lightning_swarm.strategy.internals import Loops
+from lightning_swarm.patches import Patches
+from lightning_swarm.runtime.watchdog import Watchdog
+from lightning_swarm.strategy._internals import Loops
 from lightning_swarm.strategy.optimization import Optimization
 from lightning_swarm.strategy.options import Settings
-from lightning_swarm.strategy.patches import Patches
-from lightning_swarm.swarm.watchdog import Watchdog
+from lightning_swarm.training.algorithms.shared_weights import SharedWeights
+from lightning_swarm.training.clock import Clock
+from lightning_swarm.training.data.stream import BatchStream, reseed
+from lightning_swarm.training.memory import activations
+from lightning_swarm.training.replica.replica import Team
 
 CHECKPOINT_KEY = "lightning_swarm"
 CHECKPOINT_FORMAT = 1
@@ -69,9 +69,9 @@ class Fit:
 
     def checkpoint_activations(self) -> None:
         model = self._trainer.lightning_module
-        modules = recompute.select(model, self.settings.memory.activation_checkpointing)
+        modules = activations.select(model, self.settings.memory.activation_checkpointing)
         for module in modules:
-            self.patches.set(module, "forward", partial(recompute.recomputing_forward, module, module.forward))
+            self.patches.set(module, "forward", partial(activations.recomputing_forward, module, module.forward))
         for module in model.modules() if modules else ():
             # A transformers model would otherwise append to its cache of keys again in the second pass.
             if getattr(getattr(module, "config", None), "use_cache", False):

@@ -3,11 +3,11 @@
 import sys
 
 from lightning_swarm.errors import log
+from lightning_swarm.runtime.client import Swarm
 from lightning_swarm.strategy.terminal import write_above_bars
-from lightning_swarm.swarm.swarm import Swarm
 from lightning_swarm.transport.addresses import is_loopback, is_public
+from lightning_swarm.transport.auth.invite import INVITE_VARIABLE
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.invite import INVITE_VARIABLE
 from lightning_swarm.transport.names import short_name
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from lightning_swarm.strategy import checks
+from lightning_swarm.config import checks
 from lightning_swarm.strategy.options import OptimizerOptions
 from lightning_swarm.transport.engine import compression
 

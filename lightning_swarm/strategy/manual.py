@@ -10,8 +10,8 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch.optim import Optimizer
 
-from lightning_swarm.optimizer.collaborative import Call
-from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.patches import Patches
+from lightning_swarm.training.algorithms.exact import Call
 
 _SCHEDULER = "scheduler"
 

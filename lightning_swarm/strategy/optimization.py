@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, log, printable
-from lightning_swarm.optimizer import blueprint, eight_bit
-from lightning_swarm.optimizer.layout import Layout, carry_state_by_name
-from lightning_swarm.optimizer.offload import on_host
-from lightning_swarm.optimizer.rates import Rates, impose_rates, read_rates
-from lightning_swarm.optimizer.schedulers import SchedulerBindings, attach, nested, optimizer_of
+from lightning_swarm.patches import Patches
+from lightning_swarm.strategy._internals import Loops
 from lightning_swarm.strategy.changes import Plan
-from lightning_swarm.strategy.internals import Loops
 from lightning_swarm.strategy.options import Settings
-from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.training.optim import blueprint, eight_bit
+from lightning_swarm.training.optim.layout import Layout, carry_state_by_name
+from lightning_swarm.training.optim.offload import on_host
+from lightning_swarm.training.optim.rates import Rates, impose_rates, read_rates
+from lightning_swarm.training.optim.schedulers import SchedulerBindings, attach, nested, optimizer_of
 
 _CONFIG_FIELDS = [field.name for field in fields(LRSchedulerConfig) if field.name != "scheduler"]
 # Fine-tuning callbacks switch these along with `requires_grad`.

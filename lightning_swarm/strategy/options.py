@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from torch.nn import Module
 
-from lightning_swarm.optimizer import eight_bit
-from lightning_swarm.strategy import checks
+from lightning_swarm.config import checks
+from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE, Rules
+from lightning_swarm.protocol.messages import CodecName
 from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.changes import Change
-from lightning_swarm.swarm.messages import CodecName
-from lightning_swarm.swarm.rules import STARTING_PEERS_VARIABLE, Rules
-from lightning_swarm.transport.access import Access
+from lightning_swarm.training.optim import eight_bit
 from lightning_swarm.transport.addresses import read_announced
+from lightning_swarm.transport.auth.access import Access
 from lightning_swarm.transport.engine import compression
 
 _HIVEMIND_CODECS: dict[type, CodecName] = {

@@ -8,15 +8,21 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_swarm.errors import log, printable
-from lightning_swarm.optimizer.gather import GATHER_PHASES, gather
-from lightning_swarm.optimizer.means import Means, read_means
-from lightning_swarm.optimizer.rounds import Decision, Rounds
+from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.messages import Report
+from lightning_swarm.protocol.reports import add_sums
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.metric_states import NotPoolableError, State, compute_pooled, read_state, state_bytes
 from lightning_swarm.strategy.steps import Steps
-from lightning_swarm.swarm.member import Offer
-from lightning_swarm.swarm.messages import Report
-from lightning_swarm.swarm.reports import add_sums
+from lightning_swarm.training.metrics.gather import GATHER_PHASES, gather
+from lightning_swarm.training.metrics.means import Means, read_means
+from lightning_swarm.training.metrics.metric_states import (
+    NotPoolableError,
+    State,
+    compute_pooled,
+    read_state,
+    state_bytes,
+)
+from lightning_swarm.training.rounds import Decision, Rounds
 
 MAX_STATE_BYTES = 8 << 20
 """For the states of all metrics on all peers together. Each device has an equal part."""

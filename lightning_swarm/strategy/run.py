@@ -8,22 +8,22 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.optimizer.rounds import EPOCH, VALIDATION, Rounds
-from lightning_swarm.optimizer.weights import describe_tensors
+from lightning_swarm.patches import Patches
+from lightning_swarm.protocol.spec import Spec
+from lightning_swarm.runtime.client import Swarm
+from lightning_swarm.strategy._internals.takeover import take_over_epoch_ends, take_over_steps
 from lightning_swarm.strategy.catching_up import CatchingUp
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.greeting import greet
-from lightning_swarm.strategy.internals.takeover import take_over_epoch_ends, take_over_steps
-from lightning_swarm.strategy.patches import Patches
 from lightning_swarm.strategy.pooling import Pooling
 from lightning_swarm.strategy.snapshots import Snapshots, max_state_bytes
-from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.strategy.steps import Outputs, Steps
 from lightning_swarm.strategy.watching.watch import Watch
-from lightning_swarm.swarm.spec import Spec
-from lightning_swarm.swarm.swarm import Swarm
+from lightning_swarm.telemetry.stats import SwarmStats
+from lightning_swarm.training.rounds import EPOCH, VALIDATION, Rounds
+from lightning_swarm.training.state.weights import describe_tensors
+from lightning_swarm.transport.auth.identity import Identity
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.identity import Identity
 
 # By run_id, the members with which this process last trained to the end. They may still be finishing when its next
 # model starts, as in cross-validation, and their state would then replace that model.

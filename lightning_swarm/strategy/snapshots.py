@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import Checkpoint, Timer
 from torch.nn import Module, ModuleDict
 
 from lightning_swarm.errors import log, printable
-from lightning_swarm.optimizer import tree, weights
-from lightning_swarm.optimizer.rounds import Rounds
 from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.state import serialization, weights
 
 State = dict[str, Any]
 
@@ -54,7 +54,7 @@ class Snapshots:
 
     def capture(self, have: Collection[bytes]) -> list[np.ndarray]:
         with self._shared.in_module():
-            blobs, left_out = tree.flatten(self._state(have))
+            blobs, left_out = serialization.flatten(self._state(have))
         for key in set(left_out) - self._told_of:
             self._told_of.add(key)
             log.warning(
@@ -77,7 +77,7 @@ class Snapshots:
             return None
         blobs = blobs or [np.empty(size, np.uint8) for size in sizes]
         team.broadcast(map(torch.from_numpy, blobs))
-        return tree.unflatten(blobs)
+        return serialization.unflatten(blobs)
 
     def load(self, state: State, *, reconfigure: bool) -> None:
         weights.load_weights(self._module, state["weights"])

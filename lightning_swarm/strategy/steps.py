@@ -12,23 +12,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.optimizer.collaborative import CollaborativeOptimizer, Recipe, Update
-from lightning_swarm.optimizer.delayed import DelayedOptimizer
-from lightning_swarm.optimizer.diloco import DiLoCoOptimizer
-from lightning_swarm.optimizer.layout import Layout
-from lightning_swarm.optimizer.means import LOSS
-from lightning_swarm.optimizer.offload import on_host
-from lightning_swarm.optimizer.reconcile import Reconciler
-from lightning_swarm.optimizer.rounds import Rounds
-from lightning_swarm.optimizer.scaling import LossScaling
-from lightning_swarm.optimizer.tally import NOT_FINITE
+from lightning_swarm.patches import Patches
+from lightning_swarm.protocol.messages import tag
+from lightning_swarm.runtime.client import Capture, Turn
+from lightning_swarm.strategy._internals import LoggedValues
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.internals import LoggedValues
 from lightning_swarm.strategy.manual import DeferredCalls
-from lightning_swarm.strategy.patches import Patches
 from lightning_swarm.strategy.snapshots import callback_models
-from lightning_swarm.swarm.messages import tag
-from lightning_swarm.swarm.swarm import Capture, Turn
+from lightning_swarm.training.algorithms.delayed import DelayedOptimizer
+from lightning_swarm.training.algorithms.diloco import DiLoCoOptimizer
+from lightning_swarm.training.algorithms.exact import CollaborativeOptimizer, Recipe, Update
+from lightning_swarm.training.gradients.batch_counter import NOT_FINITE
+from lightning_swarm.training.gradients.scaling import LossScaling
+from lightning_swarm.training.metrics.means import LOSS
+from lightning_swarm.training.optim.layout import Layout
+from lightning_swarm.training.optim.offload import on_host
+from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.state.reconcile import Reconciler
 
 Outputs = dict[str, Any]
 

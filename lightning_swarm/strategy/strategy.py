@@ -20,24 +20,26 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_swarm.optimizer.blueprint import optimizer_state
-from lightning_swarm.optimizer.team import Team
-from lightning_swarm.strategy import checks, hivemind_arguments, memory, options
+from lightning_swarm.config import checks
+from lightning_swarm.files import write_atomically
+from lightning_swarm.runtime.watchdog import Watchdog
+from lightning_swarm.strategy import hivemind_arguments, options
+from lightning_swarm.strategy._internals import claim_log_folder
 from lightning_swarm.strategy.algorithms import DiLoCo, choose_algorithm
 from lightning_swarm.strategy.changes import Change, check_changes
-from lightning_swarm.strategy.clock import Clock
 from lightning_swarm.strategy.devices import choose_environment, form_team
-from lightning_swarm.strategy.files import write_atomically
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.internals import claim_log_folder
 from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions, Settings
 from lightning_swarm.strategy.run import Run
-from lightning_swarm.strategy.stats import SwarmStats
-from lightning_swarm.swarm.watchdog import Watchdog
-from lightning_swarm.transport.access import choose_access
+from lightning_swarm.telemetry.stats import SwarmStats
+from lightning_swarm.training.clock import Clock
+from lightning_swarm.training.memory import estimate as memory
+from lightning_swarm.training.optim.blueprint import optimizer_state
+from lightning_swarm.training.replica.replica import Team
+from lightning_swarm.transport.auth.access import choose_access
+from lightning_swarm.transport.auth.identity import Identity
+from lightning_swarm.transport.auth.invite import given_invite
 from lightning_swarm.transport.engine import CompressionBase
-from lightning_swarm.transport.identity import Identity
-from lightning_swarm.transport.invite import given_invite
 
 
 class SwarmStrategy(DDPStrategy):

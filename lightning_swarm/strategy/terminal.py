@@ -7,7 +7,7 @@ from typing import TextIO
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 
 from lightning_swarm.errors import log
-from lightning_swarm.strategy.patches import Patches
+from lightning_swarm.patches import Patches
 
 
 def write_above_bars(text: str, stream: TextIO) -> None:

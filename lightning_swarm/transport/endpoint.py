@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning_swarm.errors import SwarmError, SwarmTimeoutError, log, printable
-from lightning_swarm.transport.access import SECRET_VARIABLE, Access
 from lightning_swarm.transport.addresses import is_loopback, is_public, is_valid, split_peer_address
-from lightning_swarm.transport.admission import Admission
+from lightning_swarm.transport.auth.access import SECRET_VARIABLE, Access
+from lightning_swarm.transport.auth.admission import Admission
+from lightning_swarm.transport.auth.gate import Gate, WrongSecretError
+from lightning_swarm.transport.auth.identity import Identity, IdentityFile
+from lightning_swarm.transport.auth.invite import INVITE_VARIABLE, Invite
 from lightning_swarm.transport.engine import (
     NETWORK_ERRORS,
     Daemon,
@@ -21,9 +24,6 @@ from lightning_swarm.transport.engine import (
     RelayDaemon,
     get_dht_time,
 )
-from lightning_swarm.transport.gate import Gate, WrongSecretError
-from lightning_swarm.transport.identity import Identity, IdentityFile
-from lightning_swarm.transport.invite import INVITE_VARIABLE, Invite
 from lightning_swarm.transport.reception import Reception, Sighting
 from lightning_swarm.transport.stream import BadFrameError
 

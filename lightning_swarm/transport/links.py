@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from functools import partial
 
+from lightning_swarm.transport.auth.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.engine import NETWORK_ERRORS
-from lightning_swarm.transport.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.names import birth_of, identity_of, is_client, is_name
 from lightning_swarm.transport.reception import Card
 from lightning_swarm.transport.stream import BadFrameError, Frame, Stream

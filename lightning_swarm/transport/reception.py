@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import msgspec
 
 from lightning_swarm.transport.addresses import host_of
+from lightning_swarm.transport.auth.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.engine import NETWORK_ERRORS
-from lightning_swarm.transport.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.names import identity_of, is_name
 from lightning_swarm.transport.stream import BadFrameError, Stream
 

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from lightning_swarm.transport.access import Access
 from lightning_swarm.transport.addresses import LOOPBACK
+from lightning_swarm.transport.auth.access import Access
+from lightning_swarm.transport.auth.identity import Identity
 from lightning_swarm.transport.endpoint import Endpoint
-from lightning_swarm.transport.identity import Identity
 from lightning_swarm.transport.thread import NetworkThread
 
 

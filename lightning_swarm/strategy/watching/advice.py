@@ -5,9 +5,9 @@ import time
 from typing import NamedTuple
 
 from lightning_swarm.errors import log
+from lightning_swarm.runtime.client import Swarm
 from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.options import Settings
-from lightning_swarm.swarm.swarm import Swarm
 
 WAITING_SHARE = 0.3
 MIN_STEPS, MIN_SECONDS = 10, 30.0

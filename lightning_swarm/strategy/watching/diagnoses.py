@@ -3,11 +3,11 @@
 import math
 
 from lightning_swarm.errors import log
-from lightning_swarm.optimizer.reconcile import digests
-from lightning_swarm.optimizer.tally import LATE, NOT_FINITE
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.steps import Steps
 from lightning_swarm.strategy.watching.meter import Totals
+from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE
+from lightning_swarm.training.state.reconcile import digests
 
 ZERO_RATE_STEPS = 5
 # A loss scaler overflows up to 16 times while it finds its scale.

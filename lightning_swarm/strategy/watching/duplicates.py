@@ -6,9 +6,9 @@ Each peer remembers the fingerprints of its first batches, and sends a few of th
 import secrets
 
 from lightning_swarm.errors import log
-from lightning_swarm.optimizer.means import Means
-from lightning_swarm.strategy.batches import fingerprint
 from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.training.data.batches import fingerprint
+from lightning_swarm.training.metrics.means import Means
 
 # Twice as far as a joiner skips into a stream.
 _REMEMBERED_BATCHES = 512

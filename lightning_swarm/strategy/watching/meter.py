@@ -4,12 +4,12 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from lightning_swarm.optimizer.means import LOSS, read_means
-from lightning_swarm.optimizer.rounds import Rounds
+from lightning_swarm.protocol.messages import WORK
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.stats import SwarmStats
 from lightning_swarm.strategy.steps import Steps
-from lightning_swarm.swarm.messages import WORK
+from lightning_swarm.telemetry.stats import SwarmStats
+from lightning_swarm.training.metrics.means import LOSS, read_means
+from lightning_swarm.training.rounds import Rounds
 
 _RECENT_MERGES = 20
 _LOGGED = (

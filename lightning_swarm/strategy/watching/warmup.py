@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import lr_scheduler
 
-from lightning_swarm.strategy.clock import Clock
+from lightning_swarm.training.clock import Clock
 
 # Bounds the time that looking ahead takes. Each parameter group counts.
 _MAX_RATES = 20_000

@@ -3,18 +3,18 @@
 import contextlib
 from collections.abc import Iterator
 
-from lightning_swarm.optimizer.means import read_marks
-from lightning_swarm.optimizer.rounds import Rounds
+from lightning_swarm.patches import Patches
+from lightning_swarm.strategy._internals.bars import Bars
+from lightning_swarm.strategy._internals.loggers import ExtraFigures
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.internals.bars import Bars
-from lightning_swarm.strategy.internals.loggers import ExtraFigures
-from lightning_swarm.strategy.patches import Patches
 from lightning_swarm.strategy.steps import Steps
 from lightning_swarm.strategy.watching.advice import Adviser
 from lightning_swarm.strategy.watching.diagnoses import Diagnoses
 from lightning_swarm.strategy.watching.duplicates import Duplicates
 from lightning_swarm.strategy.watching.meter import Meter
 from lightning_swarm.strategy.watching.outlook import Outlook
+from lightning_swarm.training.metrics.means import read_marks
+from lightning_swarm.training.rounds import Rounds
 
 
 class Watch:

@@ -1,0 +1,123 @@
+"""Runs a member's exchanges over real links, and reports each as finished or stalled."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from lightning_swarm.config.protocol import Rules
+from lightning_swarm.exchange.all_reduce import Butterfly, FalseValuesError
+from lightning_swarm.protocol.member import Member, StartExchange
+from lightning_swarm.protocol.messages import Chunk, Stalled, Waiting
+from lightning_swarm.protocol.scheduling.stragglers import MAX_NAMED_PEERS
+from lightning_swarm.transport.links import Links
+from lightning_swarm.transport.stream import BadFrameError, Frame
+
+CHANNEL = "tensors"
+# Pieces may overtake their plan, which comes from another peer. Past this, their sender has to wait.
+_MAX_EARLY_BYTES = 32 << 20
+_MAX_EARLY_PIECES = 4096
+_REPORT_WAITS_AFTER_SECONDS = 0.05
+
+
+class Exchanges:
+    def __init__(self, name: str, links: Links, rules: Rules, tell: Callable[[Callable[[Member], None]], None]) -> None:
+        self.last_progress = 0.0
+        self._name = name
+        self._links = links
+        self._rules = rules
+        self._tell = tell
+        self._current: Butterfly | None = None
+        self._started = 0.0
+        self._early: dict[str, list[tuple[Chunk, memoryview]]] = {}
+        self._waiting: Waiting | None = None
+        self._plan_arrived = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, start: StartExchange) -> None:
+        butterfly = Butterfly(self._name, start, self._send)
+        self._current = butterfly
+        self._started = self.last_progress = time.monotonic()
+        self._task = asyncio.create_task(self._run(butterfly))
+
+    def abort(self) -> None:
+        if self._current:
+            self._current.aborted = True
+            self._current = None
+
+    async def receive(self, sender: str, chunk: Chunk, body: memoryview) -> None:
+        if self._current and self._current.attempt == chunk.attempt:
+            self._accept(self._current, sender, chunk, body)
+            return
+        early = self._early.get(sender)
+        if not early or early[0][0].attempt != chunk.attempt:
+            early = self._early[sender] = []
+        early.append((chunk, memoryview(bytearray(body))))
+        if len(early) * len(body) > _MAX_EARLY_BYTES or len(early) > _MAX_EARLY_PIECES:
+            self._plan_arrived.clear()
+            try:
+                await asyncio.wait_for(self._plan_arrived.wait(), self._rules.heartbeat_timeout)
+            except asyncio.TimeoutError:
+                early.clear()  # They belong to an abandoned attempt.
+
+    def forget(self, peer: str) -> None:
+        self._early.pop(peer, None)
+        self._links.hang_up(peer, CHANNEL)
+
+    def lost(self, peer: str) -> None:
+        self._early.pop(peer, None)
+        if self._current and self._current.needs(peer):
+            self._stall(self._current, [peer])
+
+    def tick(self, now: float) -> None:
+        butterfly, rules = self._current, self._rules
+        if butterfly is None:
+            return
+        too_long = rules.allreduce_timeout is not None and now - self._started > rules.allreduce_timeout
+        silence = now - self.last_progress
+        suspects, for_parts = butterfly.awaited()
+        # Whoever knows the culprit speaks up first.
+        if too_long or silence > rules.next_chunk_timeout * (0.75 if for_parts else 1):
+            self._stall(butterfly, suspects)
+        elif butterfly.members > 2 and now > self._started + _REPORT_WAITS_AFTER_SECONDS:
+            waiting = Waiting(butterfly.attempt, suspects if len(suspects) <= MAX_NAMED_PEERS else [], for_parts)
+            if waiting != self._waiting:
+                self._waiting = waiting
+                self._tell(lambda member: member.tell(waiting))
+
+    def _send(self, peer: str, frames: Iterable[Frame]) -> None:
+        # Just after an outage, libp2p may refuse to dial. That must not count against a member that has come back.
+        self._links.send(peer, CHANNEL, frames, patient=True)
+
+    async def _run(self, butterfly: Butterfly) -> None:
+        early, self._early = self._early, {}
+        self._plan_arrived.set()
+        for _ in butterfly.start():
+            self.last_progress = time.monotonic()
+            await asyncio.sleep(0)
+            if butterfly.aborted:
+                return
+        for sender, pieces in early.items():
+            try:
+                for chunk, body in pieces:
+                    if chunk.attempt == butterfly.attempt and not butterfly.aborted:
+                        self._accept(butterfly, sender, chunk, body)
+            except BadFrameError:
+                self._stall(butterfly, [sender])
+        self._finish_if_complete(butterfly)
+
+    def _accept(self, butterfly: Butterfly, sender: str, chunk: Chunk, body: memoryview) -> None:
+        self.last_progress = time.monotonic()
+        try:
+            butterfly.accept(sender, chunk, body)
+        except FalseValuesError:
+            self._stall(butterfly, [sender], lied=True)
+        self._finish_if_complete(butterfly)
+
+    def _finish_if_complete(self, butterfly: Butterfly) -> None:
+        if butterfly is self._current and butterfly.complete:
+            self._current = None
+            self._tell(lambda member: member.exchanged(butterfly.attempt, butterfly.result, butterfly.leftover))
+
+    def _stall(self, butterfly: Butterfly, suspects: list[str], *, lied: bool = False) -> None:
+        self.abort()
+        self._tell(lambda member: member.tell(Stalled(butterfly.attempt, suspects, lied)))

@@ -1,0 +1,184 @@
+"""A member's side of a round: reports to the coordinator, and keeps the history that its plans produce."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_swarm.exchange.codecs import result_bytes
+from lightning_swarm.protocol.messages import (
+    WORK,
+    Done,
+    Halt,
+    Head,
+    Key,
+    Message,
+    Pace,
+    Plan,
+    Position,
+    Quota,
+    Report,
+    Share,
+    Stalled,
+    Status,
+    View,
+    Waiting,
+    tag,
+)
+from lightning_swarm.protocol.round_log import Entry, History
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A member's part in a round. The vector must not change until the round is decided or asks for more."""
+
+    report: Report
+    vector: Any = None
+    """Encoded, if the report names a codec."""
+    solo: bool = False
+    """Made by a member that is alone, which has neither measured nor encoded its vector."""
+
+
+@dataclass(frozen=True)
+class StartExchange:
+    """A plan, with names in the place of tags."""
+
+    attempt: str
+    report: Report
+    sources: dict[str, float]
+    reducers: list[str]
+    receivers: list[str]
+    vector: Any
+
+
+@dataclass(frozen=True)
+class AbortExchange:
+    pass
+
+
+class Member:
+    def __init__(
+        self,
+        name: str,
+        head: Head,
+        tell_leader: Callable[[Message], None],
+        act: Callable[[StartExchange | AbortExchange], None],
+    ) -> None:
+        self.history = History(head)
+        self.view: View | None = None
+        """None while the group is forming."""
+        self.plan: Plan | None = None
+        """The plan whose exchange is under way."""
+        self.key: Key | None = None
+        self.offer: Offer | None = None
+        self.quota: Quota | None = None
+        self.share: Share | None = None
+        self.pace: Pace | None = None
+        self.min_peers = 1
+        self.downloading = False
+        self._name = name
+        self._tell_leader = tell_leader
+        self._act = act
+        self._last_status: Status | None = None
+
+    @property
+    def resting(self) -> bool:
+        return self.view is not None and self._name in self.view.resting
+
+    def wanted(self, key: Key) -> int:
+        quota = self.quota
+        return quota.samples if quota and key == (quota.step, WORK) else 0
+
+    def reach(self, key: Key, offer: Offer | None) -> None:
+        self.key, self.offer = key, offer
+
+    def receive(self, message: Message) -> None:
+        match message:
+            case Halt(view):
+                self.halt()
+                self._tell_leader(Position(view, self.history.head, self.history.synced, self.history.held))
+            case View():
+                self.view = message
+                if message.head and self._name in message.outdated:
+                    self.history.fall_behind(message.head)
+                if self.offer and self.offer.solo and len(message.members) > 1:
+                    self.offer = None
+            case Share():
+                self.share = message
+            case Quota() if self.view:
+                self.quota = message
+                if self.key and self.offer and self.wanted(self.key) > self.offer.report.samples:
+                    self.offer = None
+            case Plan() if self.view:
+                self._begin(message, self.view.active)
+
+    def halt(self) -> None:
+        if self.plan:
+            self._act(AbortExchange())
+        self.view = self.plan = self.quota = None
+
+    def exchanged(self, attempt: str, vector: Any, leftover: Any = None) -> None:
+        if self.plan and self.plan.attempt == attempt:
+            plan, self.plan = self.plan, None
+            if plan.head.id != self.history.head.id:
+                self.history.append(Entry(plan, vector), leftover)
+            if self.key and self.key <= plan.head.key:
+                self.offer = None
+            self._tell_leader(Done(attempt))
+
+    def tell(self, news: Stalled | Waiting) -> None:
+        if self.plan and self.plan.attempt == news.attempt:
+            self._tell_leader(news)
+
+    def report_changes(self, *, holding: bool) -> None:
+        if not self.history.synced and not self.plan:
+            self.key = self.offer = self.share = None
+        if self.view is None or self.resting:
+            return
+        status = Status(
+            view=self.view.id,
+            quota_serial=self.quota.serial if self.quota else 0,
+            key=self.key,
+            report=self.offer.report if self.offer else None,
+            pace=self.pace,
+            synced=self.history.synced,
+            holding=holding or (self.downloading and self.history.fill >= 0.5),
+            downloading=self.downloading,
+            min_peers=self.min_peers,
+        )
+        if self._is_news(status):
+            self._last_status = status
+            self._tell_leader(status)
+
+    def _is_news(self, status: Status) -> bool:
+        last = self._last_status
+        if last is None or _outline(last) != _outline(status):
+            return True
+        # The coordinator knows that its own quota or plan voids a report.
+        answers_quota = self.quota is not None and status.key == (self.quota.step, WORK)
+        renewed = answers_quota and last.quota_serial != status.quota_serial
+        return status.report is not None and (status.report is not last.report or renewed)
+
+    def _begin(self, plan: Plan, members: list[str]) -> None:
+        self.plan = plan
+        if not plan.report.size or (self.offer and self.offer.solo):
+            self.exchanged(plan.attempt, None)
+            return
+        names, is_source = {tag(name): name for name in members}, tag(self._name) in plan.sources
+        if plan.resend_to:
+            report, holding = Report(b"", result_bytes(plan.report), "uint8", exclusive=True), self.history.last
+            vector = holding.vector if holding and is_source else None
+        else:
+            report, vector = plan.report, self.offer.vector if self.offer else None
+            self.history.make_room()  # Every member has the last result by now, and this one needs memory.
+        named = {*plan.sources, *plan.reducers, *plan.resend_to}
+        if (is_source and vector is None) or not (named <= names.keys() and plan.sources and plan.reducers):
+            self.tell(Stalled(plan.attempt, [self._name]))  # It gave its state up while the plan was on its way.
+            return
+        sources = {names[each]: norm for each, norm in plan.sources.items()}
+        reducers, receivers = [names[each] for each in plan.reducers], [names[each] for each in plan.resend_to]
+        self._act(StartExchange(plan.attempt, report, sources, reducers, receivers or members, vector))
+
+
+def _outline(status: Status) -> tuple[object, ...]:
+    flags = status.synced, status.holding, status.downloading, status.pace is None
+    return status.view, status.key, status.min_peers, flags

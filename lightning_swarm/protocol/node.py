@@ -1,0 +1,325 @@
+"""One peer's protocol, as a state machine with no I/O and no clock: it takes events and leaves effects in `outbox`.
+
+The node decides whom to follow, by one rule: the most senior peer that it knows to be alive. Starting a swarm,
+joining one, replacing a coordinator and healing a partition are all cases of that rule.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lightning_swarm.config.protocol import Rules
+from lightning_swarm.protocol.coordinator import Coordinator
+from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
+from lightning_swarm.protocol.messages import (
+    Beat,
+    Halt,
+    Head,
+    Hello,
+    Join,
+    Leave,
+    Message,
+    Plan,
+    Quota,
+    RestCause,
+    Share,
+    View,
+)
+
+STARTING_PEERS_SECONDS = 60.0
+_REMEMBERED_ABSENTEES = 256
+# For this long after a loss, the group calls those it has lost at every beat, and keeps results for their replay.
+_MISSING_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Send:
+    to: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Arrived:
+    name: str
+
+
+@dataclass(frozen=True)
+class Departed:
+    name: str
+    said_goodbye: bool
+
+
+@dataclass(frozen=True)
+class Silent:
+    name: str
+
+
+@dataclass(frozen=True)
+class Rested:
+    name: str
+    cause: RestCause
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Another peer of this run has another spec."""
+
+    name: str
+    spec: bytes
+    refused: bool
+    """Whether this peer is the one that has to go."""
+
+
+Effect = Send | StartExchange | AbortExchange | Arrived | Departed | Silent | Rested | Mismatch
+
+
+class Node:
+    def __init__(self, name: str, spec: bytes, rules: Rules, steps: int, samples: int, now: float) -> None:
+        self.name = name
+        self.outbox: list[Effect] = []
+        self.leader = name
+        self.members = [name]
+        """As of the last view."""
+        self.resting: dict[str, RestCause] = {}
+        self.absent: dict[str, float] = {}
+        """When members left without a goodbye. They may be on the other side of a partition."""
+        self.settled = False
+        self.released = False
+        """Whether this node has said goodbye, and nobody needs it any longer."""
+        self._spec = spec
+        self._rules = rules
+        self._ids = (f"{name[:14]}{name[-4:]}.{number}" for number in itertools.count())
+        self._to_self: deque[Message] = deque()
+        self._candidates: set[str] = set()
+        self._goodbyes: set[str] = set()
+        self._coordinator: Coordinator | None = None
+        self._leaving = False
+        self._starting_peers = rules.starting_peers
+        self._unanswered: set[str] | None = None
+        self._reunion: tuple[int, set[str], float] = (0, set(), now)
+        """How many of which members this node waits to have again, and until when."""
+        self._born = self._now = self._last_tick = self._leader_heard = self._next_beat = now
+        self.member = Member(name, self._root(steps, samples), self._tell_leader, self.outbox.append)
+        self._follow(name)
+
+    @property
+    def coordinates(self) -> bool:
+        return self._coordinator is not None
+
+    @property
+    def has_company(self) -> bool:
+        """Whether another peer may want this one's results."""
+        return len(self.members) > 1 or bool(self._missing())
+
+    @property
+    def awaits_reunion(self) -> bool:
+        return self._now < self._reunion[2]
+
+    def await_reunion(self, members: int, now: float) -> None:
+        self._reunion = members, {*self.members}, now + self._rules.reunion
+
+    def start(self, peers: Iterable[str], now: float) -> None:
+        """Greet the peers that were found. No round is planned until each has answered or failed."""
+        self._now = now
+        self._invite(peers, self._rules.heartbeat_timeout)
+        self.update(now)
+
+    def probe(self, peers: Iterable[str]) -> None:
+        """Look for other groups of this run, without holding this one up."""
+        if self._coordinator and not self._leaving:
+            for name in sorted({*peers} - self._coordinator.heard.keys()):
+                self._hello(name, wants_reply=True)
+
+    def start_over(self, steps: int, samples: int) -> None:
+        """Begin a history from this peer's own state, when the group has lost every copy of its own."""
+        self.member.history.restart(self._root(steps, samples), synced=True)
+        self.member.halt()
+        self._tell_leader(Join([]))
+
+    def leave(self) -> None:
+        self._leaving = True
+        for name in sorted({*self.members} - {self.name} | {self.leader}):
+            self._send(name, Leave(finishing=True))
+
+    def receive(self, sender: str, message: Message, now: float) -> None:
+        self._now = now
+        if self._unanswered:
+            self._unanswered.discard(sender)
+        self._dispatch(sender, message)
+        self.update(now)
+
+    def heard_from(self, sender: str, now: float) -> None:
+        """Tensor bytes prove life too, which matters when they crowd heartbeats out of a slow link."""
+        if sender == self.leader:
+            self._leader_heard = now
+        if self._coordinator and sender in self._coordinator.heard:
+            self._coordinator.heard[sender] = now
+
+    def lost(self, name: str, now: float) -> None:
+        """A stream to or from a peer has closed, or could not be opened."""
+        self._now = now
+        was_with_us = name == self.leader or (self._coordinator is not None and name in self._coordinator.heard)
+        self._forget(name)
+        if was_with_us:  # It may be alive, and a step taken without it would cost it a download.
+            self._invite([name], self._rules.grace)
+        self.update(now)
+
+    def tick(self, now: float) -> None:
+        self._now, pause, self._last_tick = now, now - self._last_tick, now
+        if pause > self._rules.beat_interval:  # This process was not running, so the silence was its own.
+            for name in [self.leader, *(self._coordinator.heard if self._coordinator else ())]:
+                self.heard_from(name, now)
+        if self._coordinator:
+            self.outbox.extend(map(Silent, self._coordinator.tick(now)))
+        elif now - self._leader_heard > self._rules.heartbeat_timeout:
+            self._give_up_on_leader()
+        if now >= self._next_beat:
+            self._next_beat = now + self._rules.beat_interval
+            self.probe(self._missing())
+            if not self._coordinator:
+                self._tell_leader(Beat())
+        self.update(now)
+
+    def update(self, now: float) -> None:
+        """Run until nothing more can happen without another event. Call this after changing `member`."""
+        self._now = now
+        while not self.released:
+            starting = self.member.history.head.index == 0 and now - self._born < STARTING_PEERS_SECONDS
+            self.member.min_peers = max(self._rules.min_peers, self._starting_peers * starting)
+            self.member.report_changes(holding=self.awaits_reunion)
+            if self._coordinator and not self._to_self:
+                self._coordinator.proceed(now)
+            if not self._to_self:
+                return
+            while self._to_self:
+                self._dispatch(self.name, self._to_self.popleft())
+
+    def _dispatch(self, sender: str, message: Message) -> None:
+        coordinator = self._coordinator
+        if self.released:
+            return
+        if isinstance(message, Leave) and sender in self.members:
+            self._goodbyes.add(sender)
+            self._candidates.discard(sender)
+        if isinstance(message, Hello):
+            self._greeted(sender, message)
+        elif isinstance(message, Leave) and not message.finishing:
+            self._forget(sender)
+        elif sender == self.leader and isinstance(message, Beat | Halt | View | Plan | Quota | Share):
+            self._leader_heard = self._now
+            self.member.receive(message)
+            if isinstance(message, View):
+                self._enter(message)
+        elif coordinator and (sender in coordinator.heard or isinstance(message, Join)):
+            coordinator.receive(sender, message, self._now)
+        elif isinstance(message, Beat | Join | Halt) and sender != self.name:
+            self._hello(sender, wants_reply=True)  # It has the wrong idea of who follows whom.
+
+    def _greeted(self, sender: str, hello: Hello) -> None:
+        if self._leaving:
+            if sender == self.leader or sender not in self.members:
+                self._send(sender, Leave())
+                self._forget(sender)
+            return
+        if self._coordinator and hello.leader < self.name and sender in self._coordinator.heard:
+            self._coordinator.drop(sender)
+        if hello.spec != self._spec:
+            refused = not self.settled and (hello.settled or sender < self.name)
+            self.outbox.append(Mismatch(sender, hello.spec, refused))
+            if not refused:
+                self._forget(sender)
+        elif hello.leader == sender and sender < self.leader:
+            self._follow(sender)
+        elif hello.leader == sender == self.leader:
+            self._tell_leader(Join([]))
+        elif hello.leader < self.leader:
+            self._hello(hello.leader, wants_reply=True)
+        if hello.wants_reply and sender != self.leader:
+            self._hello(sender, wants_reply=False)
+
+    def _missing(self) -> list[str]:
+        return [name for name, since in self.absent.items() if self._now < since + _MISSING_SECONDS]
+
+    def _give_up_on_leader(self) -> None:
+        """Calls all its possible successors at once. In a partition, each in turn would take a timeout to fail."""
+        silent = self.leader
+        self.outbox.append(Silent(silent))
+        self._candidates -= self._unanswered or set()
+        self._forget(silent)
+        self._unanswered = {name for name in self._candidates if self.leader < name < self.name}
+        for name in sorted(self._unanswered):
+            self._hello(name, wants_reply=True)
+
+    def _forget(self, name: str) -> None:
+        self._candidates.discard(name)
+        if name != self.leader:
+            if self._coordinator:
+                self._coordinator.drop(name)
+        elif self._leaving:
+            self.released = True
+        else:
+            self._follow(min({self.name, *self._candidates}), old_leader_gone=True)
+
+    def _follow(self, leader: str, *, old_leader_gone: bool = False) -> None:
+        old_leader, followers = self.leader, self._coordinator.heard.keys() if self._coordinator else set()
+        self.member.halt()
+        self._to_self.clear()
+        self.leader, self._leader_heard, self._coordinator = leader, self._now, None
+        for name in sorted(followers - {self.name}):
+            self._hello(name, wants_reply=False)
+        if old_leader != self.name and not old_leader_gone:
+            self._hello(old_leader, wants_reply=False)
+        if leader == self.name:
+            self._coordinator = Coordinator(self.name, self._rules, self._send, self._ids.__next__)
+            self._invite(self._candidates, self._rules.heartbeat_timeout)
+        self._tell_leader(Join(sorted(self._candidates - {self.name})))
+
+    def _invite(self, names: Iterable[str], patience: float) -> None:
+        strangers = sorted(set(names) - {self.name, self.leader})
+        for name in strangers:
+            self._hello(name, wants_reply=True)
+        if self._coordinator:
+            self._coordinator.expect(strangers, self._now + patience)
+
+    def _enter(self, view: View) -> None:
+        for name in view.members:
+            if name not in self.members:
+                self.outbox.append(Arrived(name))
+            if name in view.resting and name not in self.resting:
+                self.outbox.append(Rested(name, view.resting[name]))
+            self.absent.pop(name, None)
+        for name in self.members:
+            if name not in view.members:
+                self.outbox.append(Departed(name, name in self._goodbyes))
+                if name not in self._goodbyes:
+                    self.absent[name] = self._now
+        self.absent = dict(list(self.absent.items())[-_REMEMBERED_ABSENTEES:])
+        stayers = len({*self.members} - self._goodbyes)
+        # Without the state, not even half of the members can go on.
+        needed = max((stayers + 1) // 2, min(stayers, 2) * (view.head is None))
+        # Only the old members count: one that has come back can lead a few away from a group that goes on.
+        if self.awaits_reunion and len(self._reunion[1] & {*view.members}) >= self._reunion[0]:
+            self._reunion = 0, set(), self._now
+        elif len({*self.members} & {*view.members}) < needed and not self.awaits_reunion:
+            self.await_reunion(needed, self._now)
+        if max(len(self.members), len(view.members)) >= self._starting_peers:
+            self._starting_peers = min(self._starting_peers, len(view.active))  # They came, and some have failed.
+        self._goodbyes.clear()
+        self.resting, self._unanswered = view.resting, None
+        self.members, self._candidates, self.settled = view.members, set(view.members), True
+
+    def _root(self, steps: int, samples: int) -> Head:
+        return Head(next(self._ids), "", 0, (steps, 0), samples)
+
+    def _hello(self, name: str, *, wants_reply: bool) -> None:
+        self._send(name, Hello(self.leader, self._spec, self.settled, wants_reply))
+
+    def _tell_leader(self, message: Message) -> None:
+        self._send(self.leader, message)
+
+    def _send(self, name: str, message: Message) -> None:
+        if name == self.name:
+            self._to_self.append(message)
+        else:
+            self.outbox.append(Send(name, message))

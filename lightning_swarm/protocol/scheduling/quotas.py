@@ -1,0 +1,28 @@
+"""Sharing samples out so that fast and slow members finish together."""
+
+import heapq
+from collections.abc import Mapping
+
+from lightning_swarm.protocol.messages import Pace
+
+
+def share_out(samples: int, paces: Mapping[str, Pace], busy_for: Mapping[str, float]) -> dict[str, int]:
+    """Give each batch to whoever would finish it first. The shares add up to exactly `samples`."""
+    shares = dict.fromkeys(paces, 0)
+    total_rate = sum(pace.samples / pace.seconds for pace in paces.values())
+    next_finish = [(busy_for[name] + pace.seconds, name) for name, pace in paces.items()]
+    heapq.heapify(next_finish)
+    while samples > 0:
+        finish, name = next_finish[0]
+        pace = paces[name]
+        # No plan ends sooner than all members at full rate, so this many batches can be given in one go.
+        batches = max(1, int(samples / total_rate / pace.seconds))
+        share = min(samples, batches * pace.samples)
+        shares[name] += share
+        samples -= share
+        heapq.heapreplace(next_finish, (finish + batches * pace.seconds, name))
+    return shares
+
+
+def seconds_for(samples: int, pace: Pace | None) -> float:
+    return 0.0 if pace is None else -(-samples // pace.samples) * pace.seconds

@@ -1,0 +1,110 @@
+"""What a member does for a visitor, which holds the secret but is no member: no round ever knows of it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from threading import Condition
+
+import numpy as np
+
+from lightning_swarm.protocol.member import Member
+from lightning_swarm.protocol.messages import Count, StateOffer, StateRequest
+from lightning_swarm.runtime.state_transfer import Snapshot, Uploads, pieces_of
+from lightning_swarm.telemetry.status import Overview
+from lightning_swarm.transport.auth.gate import Gate
+from lightning_swarm.transport.reception import answer
+from lightning_swarm.transport.stream import BadFrameError, Stream
+
+OVERVIEW, SNAPSHOT = "overview", "snapshot"
+VISITOR = "a visitor"
+"""Stands for a name among the uploads."""
+
+MAX_OVERVIEWS_A_SECOND = 20
+PIECE_BYTES = 1 << 17
+TURN_SECONDS = 60.0
+"""The longest that either side waits for the other."""
+# All that an exchange can find ahead of it on the link, and the speed to which it slows a visitor's download.
+_WINDOW_BYTES = 1 << 19
+_BYTES_A_SECOND_IN_EXCHANGE = 1 << 18
+_PIECE_OVERHEAD_BYTES = 1 << 10
+_POLL_SECONDS = 0.005
+
+
+class Visits:
+    def __init__(self, lock: Condition, member: Member, uploads: Uploads, overview: Callable[[], Overview]) -> None:
+        """`overview` is called with the lock."""
+        self._lock = lock
+        self._member = member
+        self._uploads = uploads
+        self._overview = overview
+        self._latest: tuple[float, Overview] | None = None
+        self._inbox: asyncio.Queue[Snapshot] | None = None
+        """Exists while a visitor downloads, which one at a time may."""
+
+    async def open(self, gate: Gate) -> None:
+        await gate.serve(OVERVIEW, self._show)
+        await gate.serve(SNAPSHOT, self._upload)
+
+    def deliver(self, snapshot: Snapshot) -> None:
+        if self._inbox and self._inbox.empty():
+            self._inbox.put_nowait(snapshot)
+
+    async def _show(self, identity: str, stream: Stream) -> None:
+        """However many visitors ask, the training thread is kept from the lock only so often."""
+        now = time.monotonic()
+        if self._latest is None or now > self._latest[0] + 1 / MAX_OVERVIEWS_A_SECOND:
+            with self._lock:
+                self._latest = now, self._overview()
+        await answer(stream, self._latest[1])
+
+    async def _upload(self, identity: str, stream: Stream) -> None:
+        if self._inbox or not self._member.history.synced:
+            await answer(stream, StateOffer(0, None, []))
+            return
+        self._inbox = inbox = asyncio.Queue[Snapshot]()
+        with self._lock:
+            self._uploads.request(VISITOR, StateRequest(0, 0, []))
+        try:
+            await self._send(stream, await self._offer(stream, inbox))
+        finally:
+            self._inbox = None
+            with self._lock:
+                self._uploads.cancel(VISITOR)
+
+    async def _offer(self, stream: Stream, inbox: "asyncio.Queue[Snapshot]") -> list[np.ndarray]:
+        """Send the sizes and the first blob, which describes the others. Return those that the visitor then wants."""
+        copied, gone = asyncio.create_task(inbox.get()), asyncio.create_task(stream.read(0))
+        try:
+            await asyncio.wait([copied, gone], timeout=TURN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            copied.cancel()
+            gone.cancel()
+            snapshot, _ = await asyncio.gather(copied, gone, return_exceptions=True)
+        if not isinstance(snapshot, Snapshot):
+            raise EOFError
+        blobs = snapshot.blobs
+        await stream.send(StateOffer(0, snapshot.head, [blob.size for blob in blobs]))
+        await self._send(stream, blobs[:1])
+        wanted = await asyncio.wait_for(stream.receive(set[Count]), TURN_SECONDS)
+        if max(wanted, default=0) >= len(blobs):
+            raise BadFrameError("a request for state that was not offered")
+        return [blobs[position] for position in sorted(wanted)]
+
+    async def _send(self, stream: Stream, blobs: Iterable[np.ndarray]) -> None:
+        """The visitor confirms each piece, so that few are ever under way, and exchanges keep the link."""
+        under_way: deque[int] = deque()
+
+        async def drain(down_to: int) -> None:
+            while sum(under_way) > down_to:
+                await asyncio.wait_for(stream.read(0), TURN_SECONDS)
+                under_way.popleft()
+
+        for piece in pieces_of(blobs, PIECE_BYTES):
+            await drain(_WINDOW_BYTES - PIECE_BYTES)
+            due = time.monotonic() + piece.size / _BYTES_A_SECOND_IN_EXCHANGE
+            while self._member.plan and time.monotonic() < due:
+                await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.wait_for(stream.write(b"", piece.data), TURN_SECONDS)
+            under_way.append(piece.size + _PIECE_OVERHEAD_BYTES)
+        await drain(0)

@@ -1,0 +1,286 @@
+"""Drives a `Node` with real links and a real clock, on the network thread."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Coroutine, Iterator
+from typing import Any
+
+from lightning_swarm.config.protocol import Rules
+from lightning_swarm.errors import SwarmError
+from lightning_swarm.exchange.codecs import result_bytes
+from lightning_swarm.exchange.runner import Exchanges
+from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
+from lightning_swarm.protocol.messages import (
+    Chunk,
+    Message,
+    Plan,
+    ReplayRequest,
+    StateCancel,
+    StateChunk,
+    StateOffer,
+    StateRequest,
+    decode,
+    encode,
+)
+from lightning_swarm.protocol.node import Arrived, Departed, Effect, Mismatch, Node, Rested, Send, Silent
+from lightning_swarm.protocol.spec import Spec
+from lightning_swarm.runtime import state_transfer
+from lightning_swarm.runtime.discovery import Directory
+from lightning_swarm.runtime.observer_service import VISITOR, Visits
+from lightning_swarm.runtime.state_transfer import Download, Snapshot, Uploads, pack_entries
+from lightning_swarm.telemetry.events import News
+from lightning_swarm.telemetry.progress import Chronicle
+from lightning_swarm.telemetry.status import Overview, overview_of
+from lightning_swarm.transport.endpoint import Endpoint
+from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.links import Links
+from lightning_swarm.transport.names import identity_of, is_client, new_name, short_name
+from lightning_swarm.transport.reception import Card
+from lightning_swarm.transport.stream import BadFrameError
+
+_CONTROL = "control"
+_TICK_SECONDS = 0.05
+_MAX_RESTARTS_A_MINUTE = 5
+
+
+class Peer:
+    """`lock` guards the node, `uploads`, `download` and `chronicle`, which the training thread uses too."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        run_id: str,
+        spec: Spec,
+        rules: Rules,
+        steps: int,
+        samples: int,
+        avoid: Collection[str],
+    ) -> None:
+        self.name = new_name(endpoint.identity, client=endpoint.is_client)
+        card = Card(self.name, endpoint.useful_addresses)
+        self.news = News(self.name)
+        self.lock = threading.Condition()
+        self.node = Node(self.name, spec.encode(), rules, steps, samples, time.monotonic())
+        self.uploads = Uploads()
+        self.download: Download | None = None
+        self.failure: BaseException | None = None
+        self.links = Links(endpoint.gate, card, self._receive, self._trickle, self._lost)
+        self.exchanges = Exchanges(self.name, self.links, rules, self._tell_member)
+        self.chronicle = Chronicle()
+        self._visits = Visits(self.lock, self.node.member, self.uploads, self._overview)
+        self._endpoint = endpoint
+        self._directory = Directory(endpoint, run_id, card)
+        endpoint.reception.run_id, endpoint.reception.members = ascii(run_id), lambda: self.node.members
+        self._spec = spec
+        self._avoid = set(avoid)
+        self._rules = rules
+        self._flushing = False
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self.links.listen()
+        await self._visits.open(self._endpoint.gate)
+        peers = await self._directory.enter()
+        with self._event() as now:
+            self.node.start(set(peers) - self._avoid, now)
+        self._tasks = [asyncio.create_task(self._guard(job)) for job in (self._tick(), self._look(), self._watch())]
+
+    async def stop(self, timeout: float) -> None:
+        for task in self._tasks:
+            task.cancel()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._take_leave(), timeout)
+        await self.links.close()
+
+    def send(self, peer: str, message: Message) -> None:
+        """Queue a message. Needs the lock."""
+        self.node.outbox.append(Send(peer, message))
+
+    def upload(self, receiver: str, request_id: int, snapshot: Snapshot) -> None:
+        if receiver == VISITOR:
+            self._visits.deliver(snapshot)
+        else:
+            self.links.send(receiver, state_transfer.CHANNEL, self.uploads.frames(receiver, request_id, snapshot))
+
+    def flush(self) -> None:
+        """Carry out the node's effects."""
+        if self._flushing:
+            return
+        self._flushing = True
+        try:
+            with self.lock:
+                while self.node.outbox:
+                    self._carry_out(self.node.outbox.pop(0))
+                self.lock.notify_all()
+        finally:
+            self._flushing = False
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[float]:
+        with self.lock:
+            try:
+                yield time.monotonic()
+                self.flush()
+            except BadFrameError:
+                raise
+            except Exception as error:  # A fault of ours must end training, and not only this thread's work.
+                self.failure = self.failure or error
+
+    def _carry_out(self, effect: Effect) -> None:
+        match effect:
+            case Send(peer, message):
+                self.links.send(peer, _CONTROL, [(encode(message), b"")])
+            case StartExchange():
+                self.exchanges.start(effect)
+            case AbortExchange():
+                self.exchanges.abort()
+            case Arrived(peer):
+                self.news.tell(f"now with peer {short_name(peer)} ({len(self.node.members)} peers).")
+            case Departed(peer, said_goodbye):
+                how = "said goodbye" if said_goodbye else "is out of reach"
+                self.news.tell(f"peer {short_name(peer)} {how} ({len(self.node.members)} left).")
+                self.news.departed.append(peer)
+                self.uploads.cancel(peer)
+                self.exchanges.forget(peer)
+                self.links.hang_up(peer, state_transfer.CHANNEL)
+                if not said_goodbye:
+                    self._disconnect(peer)
+            case Silent(peer):
+                self._disconnect(peer)
+            case Rested(peer, cause):
+                self.news.rested(peer, cause)
+            case Mismatch(peer, spec, refused):
+                if refused:
+                    self.failure = self.failure or self._spec.refusal(spec)
+                else:
+                    text = f"peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}."
+                    self.news.tell(text, logging.WARNING, once_for=peer)
+
+    def _disconnect(self, peer: str) -> None:
+        # Not from a later life of the same identity, and not from a peer that is still talking.
+        others = {identity_of(name) for name in self.node.members if name != peer}
+        if identity_of(peer) not in others and not self.links.heard_within(peer, self._rules.grace):
+            self.links.disconnect(peer)
+
+    async def _receive(self, sender: str, header: memoryview, body: memoryview) -> None:
+        if sender in self._avoid:
+            return
+        message = decode(header)
+        if isinstance(message, Chunk):
+            with self.lock:
+                self.node.heard_from(sender, time.monotonic())
+            await self.exchanges.receive(sender, message, body)
+            return
+        if isinstance(message, Plan) and result_bytes(message.report) > self._rules.max_bytes:
+            raise BadFrameError("a plan for a vector far larger than this model can have")
+        with self._event() as now:
+            match message:
+                case StateRequest() | ReplayRequest():
+                    if sender not in self.node.members or not self._take_request(sender, message):
+                        self.send(sender, StateOffer(message.id, None, []))
+                case StateCancel():
+                    self.uploads.cancel(sender)
+                case StateOffer() | StateChunk():
+                    self.node.heard_from(sender, now)
+                    if self.download:
+                        self.download.receive(sender, message, body, now)
+                case _:
+                    self.node.receive(sender, message, now)
+
+    def _trickle(self, sender: str, header: memoryview) -> None:
+        """On a slow link, one piece can take longer than the timeouts, with the heartbeats queued behind it."""
+        message = decode(header)
+        with self._event() as now:
+            self.node.heard_from(sender, now)
+            if isinstance(message, Chunk):
+                self.exchanges.last_progress = now
+            elif self.download and self.download.donor == sender:
+                self.download.last_progress = now
+
+    def _take_request(self, sender: str, request: StateRequest | ReplayRequest) -> bool:
+        history = self.node.member.history
+        if isinstance(request, StateRequest):
+            if history.synced:
+                self.uploads.request(sender, request)
+            return history.synced
+        entries = history.between(request.since, request.until)
+        if entries is not None and self.uploads.sending.get(sender) != request.id:
+            self.uploads.sending[sender] = request.id
+            self.upload(sender, request.id, pack_entries(entries, history.head))
+        return entries is not None
+
+    def _overview(self) -> Overview:
+        return overview_of(self.node, self.chronicle, self.news, self._endpoint.gate.book, time.monotonic())
+
+    def _lost(self, peer: str) -> None:
+        with self._event() as now:
+            self.uploads.cancel(peer)
+            if self.download:
+                self.download.lost(peer)
+            self.node.lost(peer, now)
+            self.exchanges.lost(peer)
+
+    def _tell_member(self, tell: Callable[[Member], None]) -> None:
+        with self._event() as now:
+            tell(self.node.member)
+            self.node.update(now)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            with self._event() as now:
+                self.tend_download(now)
+                self.node.tick(now)
+                self.exchanges.tick(now)
+
+    def tend_download(self, now: float) -> None:
+        """Needs the lock."""
+        member = self.node.member
+        member.downloading = bool(self.download and self.download.donor and not self.download.snapshot)
+        if self.download:
+            self.download.tick(self.donors, self._rules.next_chunk_timeout, now)
+
+    @property
+    def donors(self) -> list[str]:
+        """The coordinator is asked late, as its link carries everyone's messages, and clients last."""
+        others = [peer for peer in reversed(self.node.members) if peer != self.name and peer not in self.node.resting]
+        return sorted(others, key=is_client)
+
+    async def _look(self) -> None:
+        async for peers in self._directory.watch(lambda: self.node.coordinates):
+            with self._event():
+                self.node.probe({*peers, *self.node.absent} - self._avoid)
+
+    async def _watch(self) -> None:
+        deaths: deque[float] = deque(maxlen=_MAX_RESTARTS_A_MINUTE + 1)
+        while len(deaths) <= _MAX_RESTARTS_A_MINUTE or deaths[-1] - deaths[0] > 60:
+            if deaths:
+                self.news.tell("hivemind's network daemon (p2pd) has exited, and is started again.", logging.WARNING)
+                with contextlib.suppress(*NETWORK_ERRORS):  # If this one has died too, that is noticed next.
+                    await self._endpoint.restart()
+            await self._endpoint.gate.daemon.exited()
+            with self._event() as now:
+                deaths.append(now)
+                if self.node.has_company:
+                    self.node.await_reunion(2, now)
+        raise SwarmError(
+            f"hivemind's network daemon (p2pd) has exited {len(deaths)} times within a minute. "
+            "If nobody kills it, check the system log for a lack of memory. Start this peer again to rejoin."
+        )
+
+    async def _guard(self, job: Coroutine[Any, Any, None]) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            try:
+                await job
+            except Exception as error:
+                self.failure = self.failure or error
+
+    async def _take_leave(self) -> None:
+        await self._directory.withdraw()
+        while not self.links.idle(self.node.members):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)  # The daemon may still hold the last bytes, and says nothing of that.

@@ -1,0 +1,1 @@
+"""The events and status that logs, progress bars and monitors read."""

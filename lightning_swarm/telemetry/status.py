@@ -1,0 +1,69 @@
+"""How a member sees its run, as it tells a visitor. The field names are those that `monitor --json` prints."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from lightning_swarm.protocol.messages import Count, RestCause
+from lightning_swarm.protocol.node import Node
+from lightning_swarm.telemetry.events import News
+from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, Chronicle
+from lightning_swarm.transport.names import identity_of, is_client, short_name
+
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+
+
+class PeerView(msgspec.Struct, frozen=True):
+    name: str
+    role: Literal["coordinator", "member", "client"]
+    addresses: list[str]
+    samples_per_second: Amount
+    sits_out: RestCause | None
+    refused_updates: Count
+
+
+class Event(msgspec.Struct, frozen=True):
+    seconds_ago: Amount
+    text: str
+
+
+class Overview(msgspec.Struct, frozen=True):
+    seen_by: str
+    step: Count
+    samples: Count
+    seconds_since_step: Amount | None
+    steps_per_second: Amount
+    samples_per_second: Amount
+    loss: float | None
+    min_peers: Count
+    peers: list[PeerView]
+    loss_curve: Annotated[list[tuple[Count, float]], msgspec.Meta(max_length=MAX_CURVE_POINTS)]
+    events: list[Event]
+
+
+def overview_of(node: Node, chronicle: Chronicle, news: News, book: dict[str, list[str]], now: float) -> Overview:
+    head = node.member.history.head
+    peers = [
+        PeerView(
+            name=name,
+            role="coordinator" if name == node.leader else "client" if is_client(name) else "member",
+            addresses=book.get(identity_of(name), []),
+            samples_per_second=chronicle.speed_of(name),
+            sits_out=node.resting.get(name),
+            refused_updates=sum(news.refused.get(short_name(name), {}).values()),
+        )
+        for name in node.members
+    ]
+    return Overview(
+        seen_by=node.name,
+        step=head.steps,
+        samples=head.samples,
+        seconds_since_step=None if chronicle.last_step_at is None else now - chronicle.last_step_at,
+        steps_per_second=chronicle.steps_per_second,
+        samples_per_second=chronicle.samples_per_second,
+        loss=chronicle.loss,
+        min_peers=node.member.min_peers,
+        peers=peers,
+        loss_curve=chronicle.curve,
+        events=[Event(max(0.0, now - then), text) for then, text in list(news.recent)],
+    )

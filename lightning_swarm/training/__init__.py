@@ -1,0 +1,1 @@
+"""The training engine. Imports no Lightning."""

@@ -1,0 +1,1 @@
+"""One class for each way of turning local gradients into shared weights."""

@@ -1,0 +1,193 @@
+"""DiLoCo: each peer steps on its own gradients, and every few steps all merge how far they have moved."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn import Parameter
+
+from lightning_swarm.errors import SwarmError, log
+from lightning_swarm.protocol.messages import CodecName, Report
+from lightning_swarm.protocol.reports import add_sums
+from lightning_swarm.protocol.spec import pack, unpack
+from lightning_swarm.runtime.client import Turn
+from lightning_swarm.training.algorithms.exact import Recipe, Step, Update, fate, read_note
+from lightning_swarm.training.algorithms.outer_step import SPARSE_FADE, OuterRates, choose_rates
+from lightning_swarm.training.algorithms.overlapped import OverlappingOptimizer
+from lightning_swarm.training.algorithms.shared_weights import SharedWeights
+from lightning_swarm.training.gradients.accumulator import all_finite
+from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, Work
+from lightning_swarm.training.gradients.encoder import Packer
+from lightning_swarm.training.gradients.scaling import LossScaling
+from lightning_swarm.training.metrics.means import read_means
+from lightning_swarm.training.optim.rates import Rates
+from lightning_swarm.training.rounds import Decision, Rounds
+
+MAX_DIVERGED_ROUNDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeRecipe:
+    first_step: int
+    span: int
+    codec: CodecName
+    lr: float | None
+    momentum: float | None
+
+
+class DiLoCoOptimizer(OverlappingOptimizer):
+    def __init__(
+        self, rounds: Rounds, scaling: LossScaling, recipe: Recipe, merges: MergeRecipe, shared: SharedWeights
+    ) -> None:
+        super().__init__(rounds, scaling, recipe, merges.first_step)
+        rounds.absorb = self._absorb
+        self._merges = merges
+        self._shared = shared
+        self._differences = Packer(rounds, merges.codec)
+        self._covered: list[Parameter] = []
+        """The parameters of the last difference."""
+        self._metrics: dict[str, float] = {}
+        self._drifted = False
+        self._diverged_rounds = 0
+
+    def leave(self) -> None:
+        if self._pending:
+            self._collect(wait=True)
+        alone = self._rounds.alone
+        self.tally.account(self._work, None if alone else LATE, quietly=True)
+        self._begin_round()
+        self._shared.settle(keep_own=alone)
+
+    def discard(self) -> None:
+        self._differences.forget()
+        self._shared.settle()
+        super().discard()
+
+    def _begin_round(self) -> None:
+        super()._begin_round()
+        self._steps = 0
+        self._sums: dict[str, float] = {}
+
+    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | Turn:
+        self._shared.track(parameter for each in self.layout.trained for parameter in each)
+        self.settled = False
+        if self._pending:
+            self._collect(wait=False)
+        with self._rounds.serving():
+            if turn := self._mind_share(take_before=self._step):
+                return turn
+        milestone = at_milestone()
+        # A peer that brought nothing has time to spare, and would only run ahead.
+        if self._pending and (milestone or self._ends_round or not self._pending.work.samples):
+            self._collect(wait=True)
+        if self._rounds.outdated:
+            return Turn.OUTDATED
+        update = self._read(self._own_report(milestone or (self._drifted and self._ends_round)))
+        self._metrics |= update.metrics
+        return replace(update, metrics=dict(self._metrics))
+
+    def _apply_overlapped(self, update: Update, step: Step) -> None:
+        if update.report.samples:
+            self._rounds.team.broadcast([self._accumulator.vector])
+            self._step_optimizers(update, step)
+        self._end_step()
+        self._steps += 1
+        self._sums = add_sums([self._sums, update.report.sums])
+        if update.reconcile or self._ends_round:
+            drifted, self._drifted = self._drifted, False
+            self._send_difference(update.report)
+            self._collect(wait=update.reconcile)
+            if update.reconcile and not self._rounds.outdated:
+                self._shared.settle()
+                self.settled, self._drifted = True, False  # Reconciling comes next, and removes any drift.
+                if drifted:
+                    self._shared.forget_velocity()
+
+    @property
+    def _ends_round(self) -> bool:
+        return (self._step + 1 - self._first_step) % self._merges.span == 0
+
+    @property
+    def _unit(self) -> int:
+        return self._merges.span * self._target
+
+    def _send_difference(self, last: Report) -> None:
+        covered, flags = self._shared.moved()
+        if list(map(id, covered)) != list(map(id, self._covered)):
+            self._differences.forget()
+        self._covered, digest = covered, self._shared.digest(covered)
+        vector = self._shared.take_difference(covered, getattr(torch, last.dtype))
+        self._diverged_rounds = 0 if all_finite([vector]) else self._diverged_rounds + 1
+        if self._diverged_rounds:
+            self._recover_from_divergence()
+        samples, note = self._work.samples, pack((read_note(last)[0], self._steps))
+        report = Report(last.terms, len(vector), last.dtype, False, samples, flags, self._sums, [digest], note)
+        if self._merges.codec == "sparse":
+            self._differences.fade(SPARSE_FADE)
+        weighted = vector.mul_(samples / self._unit) if samples else None
+        self._submit(self._differences.offer(report, weighted, final=True))
+
+    def _recover_from_divergence(self) -> None:
+        if self._diverged_rounds >= MAX_DIVERGED_ROUNDS:
+            raise SwarmError(
+                f"This peer's weights have become not finite in {self._diverged_rounds} rounds in a row. "
+                "Lower the learning rate or DiLoCo's sync_every, or set gradient_clip_val."
+            )
+        self.tally.account(self._work, NOT_FINITE)
+        self._work, self._sums = Work(), {}
+        self._shared.rebase(keep=0.0)
+        for optimizer in self.layout.optimizers:
+            optimizer.state.clear()
+
+    def _collect(self, *, wait: bool) -> None:
+        # The local optimizer may be a step ahead of the clock here, which does a joiner no harm.
+        with self._rounds.serving():
+            outcome = self._follow(wait=wait)
+        if isinstance(outcome, Decision):
+            self._absorb(outcome)
+        elif outcome is Turn.SKIPPED:
+            self._close_submission(fate(outcome))
+            self._shared.rebase(keep=1.0)
+
+    def _absorb(self, decision: Decision) -> None:
+        """Peers that validate at other steps merge at those too, so the round may be one that this peer is not in."""
+        report, step = decision.plan.report, decision.plan.head.key[0]
+        own = self._pending if self._pending and self._pending.step == step else None
+        parameters = (own.layout if own else self.layout).parameters.values()
+        covered = [parameter for parameter, flag in zip(parameters, report.flags, strict=False) if flag]
+        if own and report.terms != own.layout.terms:
+            self._part_ways(step, own.layout, decision, saw_changes=own.saw_changes)
+            return
+        if report.size not in (0, sum(parameter.numel() for parameter in covered)):
+            self._rounds.give_up_state()
+            return
+        rates, steps = unpack(report.note, tuple[Rates, int])
+        outer = self._outer_rates(decision, steps)
+        if own and decision.refused:
+            self._differences.forget()
+            outer = replace(outer, keep=0.0)
+        if report.size:
+            mean = self._shared.new_vector(covered, getattr(torch, report.dtype))
+            self._differences.read_result(mean)
+            self._shared.merge(covered, mean.mul_(self._unit / report.samples), outer)
+        elif own:
+            self._shared.rebase(outer.keep)
+        self._drifted = any(report.digests)
+        self._metrics |= read_means(report.sums)
+        if own:
+            self._compare_rates(step, unpack(own.offer.report.note, tuple[Rates, int])[0], rates)
+            self._close_submission(fate(decision))
+
+    def _outer_rates(self, decision: Decision, steps: int) -> OuterRates:
+        plan, merges = decision.plan, self._merges
+        chosen = choose_rates(steps, plan.shares.values(), sparse=plan.report.codec == "sparse")
+        given = {"lr": merges.lr, "momentum": merges.momentum}
+        return replace(chosen, **{name: value for name, value in given.items() if value is not None})
+
+    def _compare_rates(self, step: int, own: Rates, theirs: Rates) -> None:
+        if own != theirs and not self._told_of_rates:
+            self._told_of_rates = True
+            log.warning(
+                f"Swarm: at step {step}, this peer's learning rates differ from the swarm's. Merges keep the model "
+                "one, but give every peer the same schedule, limits and samples_per_epoch."
+            )

@@ -1,0 +1,248 @@
+"""Turns the batches of all peers into one update that every peer applies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_swarm.errors import SwarmError, SwarmMismatchError, log
+from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.messages import WORK, CodecName, Report, VectorType
+from lightning_swarm.protocol.reports import merge
+from lightning_swarm.protocol.spec import pack, unpack
+from lightning_swarm.runtime.client import Rejection, Turn
+from lightning_swarm.training.gradients.accumulator import Accumulator, InPlaceAccumulator, all_finite
+from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, OUTDATED, REFUSED, Tally
+from lightning_swarm.training.gradients.encoder import Packer
+from lightning_swarm.training.gradients.scaling import LossScaling
+from lightning_swarm.training.metrics.means import Means, read_means
+from lightning_swarm.training.optim.layout import Layout
+from lightning_swarm.training.optim.rates import Rates, impose_rates, read_rates
+from lightning_swarm.training.rounds import Decision, Rounds
+
+Call = tuple[str, int, list[int | float]]
+"""Something that a manual `training_step` asked for, which has to happen once, with the step."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """A step that is ready to be taken."""
+
+    report: Report
+    """Describes the gradient."""
+    metrics: dict[str, float]
+    calls: list[Call]
+    reconcile: bool
+
+
+Step = Callable[[Optimizer, Update], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    target_batch_size: int
+    codec: CodecName
+    reconcile_every: int
+    in_place: bool
+
+
+class CollaborativeOptimizer:
+    """The exact algorithm, in which each step waits for its round."""
+
+    layout: Layout
+
+    def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe) -> None:
+        self.tally = Tally()
+        self.means = Means()
+        self.calls: list[Call] = []
+        self.started = False
+        """Whether this peer has run a batch for the open step."""
+        self.settled = True
+        """Whether this peer has the weights of the swarm's current step, and no round under way."""
+        self._rounds = rounds
+        self._scaling = scaling
+        self._target = recipe.target_batch_size
+        self._reconcile_every = recipe.reconcile_every
+        self._packer = Packer(rounds, recipe.codec)
+        self._in_place = recipe.in_place
+        self._accumulator = Accumulator([])
+        self._collected: list[tuple[int, list[Tensor | None], float]] = []
+        self._weights: dict[str, float] = {}
+        self._told_of_rates = False
+
+    def use(self, layout: Layout) -> None:
+        self.layout = layout
+        if not self._accumulator.serves(layout.trained):
+            assert not self.tally.samples
+            self.release()  # The old one goes first, so that there are never two.
+            self._packer.forget()
+            dtypes = {parameter.dtype for parameter in layout.trained[0]}
+            in_place = self._in_place and dtypes in ({torch.float32}, {torch.float64})
+            self._accumulator = (InPlaceAccumulator if in_place else Accumulator)(layout.trained)
+
+    def release(self) -> None:
+        self._accumulator.release()
+        self._accumulator = Accumulator([])
+
+    def begin_batch(self, size: int) -> None:
+        if self._in_place:
+            self._accumulator.begin_batch(self._scaling.factor * size / self._target)
+
+    def collect(self, optimizer: Optimizer) -> None:
+        """Take an optimizer's gradients. They count only once the whole batch has turned out finite."""
+        if optimizer not in self.layout.optimizers:
+            raise SwarmError(
+                "training_step stepped an optimizer that was not in trainer.optimizers when the batch began. "
+                "Replace optimizers in a hook such as on_train_batch_start."
+            )
+        index = self.layout.optimizers.index(optimizer)
+        self._collected.append((index, self._accumulator.take_gradients(index), self._scaling.take_factor(optimizer)))
+
+    def finish_batch(self, size: int, seconds: float, *, skipped: bool) -> bool:
+        """Return whether the batch is kept."""
+        collected, self._collected = self._collected, []
+        gradients = [gradient for _, each, _ in collected for gradient in each if gradient is not None]
+        finite = all_finite(gradients)
+        if gradients:
+            self._scaling.update(finite)
+        kept = finite and not skipped
+        for index, each, factor in collected if kept else ():
+            # Dividing by the target now saves a pass over the result whenever the step hits it exactly.
+            self._accumulator.add(index, each, factor * size / self._target)
+            self._weights[str(index)] = self._weights.get(str(index), 0) + size
+        for parameter in self.layout.trained[0] if skipped else ():
+            parameter.grad = None
+        for parameter in self.layout.untrained:
+            parameter.grad = None
+        outcomes = self._rounds.team.gather(size * kept if finite else None)
+        self.tally.count(outcomes, size, seconds, overflow_expected=self._scaling.active)
+        self.started = True
+        if None in outcomes and isinstance(self._accumulator, InPlaceAccumulator):
+            self._close_step(NOT_FINITE)
+            self.started, kept = True, False
+        return kept
+
+    def wants_more(self, step: int) -> bool:
+        rounds = self._rounds
+        return rounds.team.lead(lambda: rounds.swarm.plainly_wants_more((step, WORK), self.tally.samples))
+
+    def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | Turn:
+        """Wait until the step is ready, wants another batch (MORE), or this peer needs a download (OUTDATED).
+
+        `at_milestone` says whether peers must hold one state after this step, as for validation.
+        """
+
+        def offer() -> Offer:
+            return self._offer(self._report(self._reconciles_after(step, at_milestone)))
+
+        with self._rounds.serving():
+            outcome = self._rounds.take_part((step, WORK), offer, self.tally.samples, self.tally.pace)
+        if outcome is Turn.MORE:
+            return outcome
+        if not isinstance(outcome, Decision) or outcome.plan.report.terms != self.layout.terms:
+            return self._part_ways(step, self.layout, outcome, saw_changes=self.started)
+        update = self._read(outcome.plan.report)
+        self._impose_rates(outcome)
+        return update
+
+    def apply(self, update: Update, step: Step) -> bool:
+        """Take the step. False if this peer has turned out to need a download."""
+        decision = self._rounds.last_merge
+        assert decision is not None
+        if decision.merged:
+            self._packer.commit(self._accumulator.vector)
+        self._packer.read_result(self._accumulator.vector)
+        self._step_optimizers(update, step)
+        self._close_step(fate(decision))
+        return True
+
+    def leave(self) -> None:
+        """An epoch ends here. If that is between two milestones, so does training."""
+
+    def discard(self) -> None:
+        self._packer.forget()
+        self._close_step(OUTDATED)
+
+    def _close_step(self, dropped_as: str | None) -> None:
+        self.tally.close_step(dropped_as)
+        self._accumulator.clear()
+        self.means, self.calls, self._weights, self.started = Means(), [], {}, False
+
+    def _reconciles_after(self, step: int, at_milestone: Callable[[], bool]) -> bool:
+        return (step + 1) % self._reconcile_every == 0 or at_milestone()
+
+    def _step_optimizers(self, update: Update, step: Step) -> None:
+        """Call `step` for each optimizer that has a gradient, with the mean in place."""
+        self._scaling.gradients_are_scaled = False
+        for index, optimizer in enumerate(self.layout.optimizers):
+            if weight := update.report.sums.get(str(index)):
+                with self._accumulator.as_gradients(index, update.report.flags, self._target / weight):
+                    step(optimizer, update)
+        self._scaling.gradients_are_scaled = True
+
+    def _report(self, reconcile: bool) -> Report:
+        """Describe the open step for all ranks, and leave the sum of their gradients on the leader."""
+        team, vector = self._rounds.team, self._accumulator.vector
+        own = Report(
+            terms=self.layout.terms,
+            size=vector.numel(),
+            dtype=cast(VectorType, str(vector.dtype).removeprefix("torch.")),
+            flags=self._accumulator.flags + bytes([reconcile]),
+            sums=self.means.sums() | self._weights,
+            note=pack((read_rates(self.layout.optimizers), self.calls)),
+        )
+        reports = team.gather(own)
+        for rank, report in enumerate(reports):
+            if report.terms != own.terms:
+                difference = self.layout.difference(report.terms).replace("in the swarm", f"on rank {rank}")
+                raise SwarmMismatchError(f"The ranks of this peer disagree: {difference}. Make changes on every rank.")
+        if self.tally.samples:  # Otherwise the vector is not read.
+            self._accumulator.seal()
+            team.move_to_leader(vector)
+        if team.size > 1:
+            own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
+        return replace(own, samples=self.tally.samples)
+
+    def _offer(self, report: Report, *, final: bool = False) -> Offer:
+        return self._packer.offer(report, self._accumulator.vector if report.samples else None, final=final)
+
+    def _read(self, report: Report) -> Update:
+        return Update(report, read_means(report.sums), read_note(report)[1], bool(report.flags[-1]))
+
+    def _impose_rates(self, decision: Decision) -> None:
+        difference = impose_rates(self.layout.optimizers, read_note(decision.plan.report)[0])
+        if difference and not self._told_of_rates:
+            self._told_of_rates = True
+            log.warning(
+                f"Swarm: at step {decision.plan.head.key[0]}, {difference}. This peer uses the swarm's values, so the "
+                "model stays one. Give every peer the same schedule, limits and samples_per_epoch."
+            )
+
+    def _part_ways(self, step: int, layout: Layout, outcome: Decision | Rejection | Turn, *, saw_changes: bool) -> Turn:
+        """This peer cannot follow a round. One that ran no batch may just have missed a change in training_step."""
+        if not isinstance(outcome, Turn):
+            terms = outcome.terms if isinstance(outcome, Rejection) else outcome.plan.report.terms
+            problem = f"this peer no longer trains what the swarm trains: {layout.difference(terms)}"
+            if saw_changes:
+                raise SwarmMismatchError(
+                    f"At step {step}, {problem}. Nothing of it was averaged. "
+                    "Make changes on every peer, from global_step or current_epoch."
+                )
+            log.warning(f"Swarm: at step {step}, {problem}. It takes over the swarm's state.")
+        self._rounds.give_up_state()
+        return Turn.OUTDATED
+
+
+def read_note(report: Report) -> tuple[Rates, list[Call]]:
+    return unpack(report.note, tuple[Rates, list[Call]])
+
+
+def fate(outcome: Decision | Turn) -> str | None:
+    """Why the work that this peer brought to a round was dropped, if it was."""
+    if not isinstance(outcome, Decision):
+        return LATE
+    return None if outcome.merged else REFUSED if outcome.refused else LATE

@@ -1,0 +1,1 @@
+"""Drawing batches and counting their samples."""

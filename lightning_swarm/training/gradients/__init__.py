@@ -1,0 +1,1 @@
+"""Accumulating, unscaling and encoding this peer's gradients."""

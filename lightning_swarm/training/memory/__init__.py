@@ -1,0 +1,1 @@
+"""Estimating and saving device memory."""

@@ -1,0 +1,1 @@
+"""Averaging logged values and merging metric states over the swarm."""

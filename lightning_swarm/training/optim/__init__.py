@@ -1,0 +1,1 @@
+"""Tracking, saving and rebuilding the user's optimizers and schedulers."""

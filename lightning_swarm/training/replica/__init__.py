@@ -1,0 +1,1 @@
+"""The ranks of one peer, which hold one copy of the model."""

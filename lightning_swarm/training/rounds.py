@@ -1,0 +1,122 @@
+"""The swarm's rounds, as every rank of a peer sees them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_swarm.exchange.codecs import CODECS
+from lightning_swarm.exchange.staging import copy_in_pieces
+from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, Share, tag
+from lightning_swarm.protocol.round_log import Entry
+from lightning_swarm.runtime.client import Capture, Rejection, Swarm, Turn
+from lightning_swarm.training.replica.replica import Team
+
+# The rounds that may follow a step, in order. The next step's round, WORK, comes last.
+# Reconciling takes up to four: to compare, to average small and large tensors, and to copy.
+RECONCILE, RECONCILE_COPIES, VALIDATION, EPOCH = 1, 5, 10, 20
+
+
+@dataclass(frozen=True)
+class Decision:
+    plan: Plan
+    merged: bool
+    """Whether this peer's report is part of the result."""
+    refused: bool
+
+
+class Rounds:
+    def __init__(self, swarm: Swarm, team: Team, step: int) -> None:
+        self.swarm = swarm
+        """Connected on the leader only."""
+        self.team = team
+        self.outdated = False
+        self.peers = 0
+        """As of the last question to the swarm."""
+        self.last_merge: Decision | None = None
+        """The latest round that merged work."""
+        self.merged_step = step
+        """The step that this peer's shared weights have reached."""
+        self.capture: Capture | None = None
+        self.absorb: Callable[[Decision], object] = lambda _: self.give_up_state()
+        """Gets the merges that are decided ahead of a round which this peer waits for."""
+        self._entry: Entry | None = None
+
+    @property
+    def alone(self) -> bool:
+        """Whether this peer is the only member, and had the last merge to itself."""
+        return self.peers <= 1 and (self.last_merge is None or len(self.last_merge.plan.shares) == 1)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Let joiners have the state, which has to be the one after the last decision."""
+        self.swarm.capture = self.capture
+        try:
+            yield
+        finally:
+            self.swarm.capture = None
+
+    def take_part(
+        self,
+        key: Key,
+        make_offer: Callable[[], Offer],
+        samples: int = 0,
+        pace: Pace | None = None,
+        *,
+        wait: bool = True,
+    ) -> Decision | Rejection | Turn:
+        """Never returns `Turn.OFFER`: `make_offer` is called, on every rank, if the swarm asks."""
+        offer: Offer | None = None
+        while True:
+            outcome = self._ask(partial(self.swarm.take_part, key, samples, pace, offer, wait=wait))
+            if outcome is Turn.OFFER:
+                offer = make_offer()
+            elif isinstance(outcome, Decision) and outcome.plan.head.key != key:
+                self.absorb(outcome)
+            else:
+                return outcome
+
+    def share(self, step: int, pace: Pace | None, take_before: int) -> Share | Turn:
+        while isinstance(outcome := self._ask(partial(self.swarm.share, step, pace, take_before)), Decision):
+            self.absorb(outcome)
+        return outcome
+
+    def read_result(self, vector: Tensor) -> tuple[int, np.ndarray] | None:
+        """Overwrite `vector`, which this peer offered for the last decision if it offered any, with the result.
+
+        Returns the entry's `leftover`.
+        """
+        entry, self._entry = self._entry, None
+        if entry and entry.vector is not None:
+            data = torch.from_numpy(entry.vector)
+            if codec := CODECS.get(entry.plan.report.codec):
+                codec.for_sums.decode_into(vector, data.view(-1, codec.for_sums.row_bytes))
+            else:
+                copy_in_pieces(vector, data.view(vector.dtype))
+        self.team.broadcast([vector])
+        return entry.leftover if entry else None
+
+    def give_up_state(self) -> None:
+        self.team.lead(self.swarm.give_up_state)
+        self.outdated, self.last_merge = True, None
+
+    def _ask(self, question: Callable[[], Any]) -> Any:
+        def ask() -> tuple[Any, int]:
+            outcome = question()
+            if isinstance(outcome, Entry):
+                self._entry, plan, own = outcome, outcome.plan, tag(self.swarm.name)
+                outcome = Decision(plan, own in plan.shares, own in plan.refused)
+            return outcome, len(self.swarm.members)
+
+        outcome, self.peers = self.team.lead(ask)
+        if outcome is Turn.OUTDATED:
+            self.outdated, self.last_merge = True, None
+        elif isinstance(outcome, Decision) and outcome.plan.head.key[1] == WORK:
+            self.last_merge, self.merged_step = outcome, outcome.plan.head.steps
+        return outcome

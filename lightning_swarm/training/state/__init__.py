@@ -1,0 +1,1 @@
+"""Capturing, loading and reconciling the training state."""

@@ -1,0 +1,1 @@
+"""Secrets, identities and admission to a swarm."""
