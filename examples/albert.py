@@ -64,10 +64,10 @@ class Albert(LightningModule):
 
     def loss(self, tokens: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Asks for 15% of each sample's tokens. Of those, 80% are masked, 10% are random and 10% stay."""
-        order, fate = torch.rand(2, *tokens.shape, generator=generator).to(self.device)
+        order, drop_reason = torch.rand(2, *tokens.shape, generator=generator).to(self.device)
         asked = order.argsort() < max(1, round(0.15 * tokens.shape[1]))
         random = torch.randint(self.albert.config.vocab_size, tokens.shape, generator=generator).to(self.device)
-        inputs = torch.where(asked & (fate < 0.9), torch.where(fate < 0.8, MASK, random), tokens)
+        inputs = torch.where(asked & (drop_reason < 0.9), torch.where(drop_reason < 0.8, MASK, random), tokens)
         # The output layer is the largest, so it sees only the tokens that are asked for.
         hidden = self.albert.albert(inputs).last_hidden_state[asked]
         return nn.functional.cross_entropy(self.albert.predictions(hidden), tokens[asked])

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks import network
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.errors import log
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Pace, Report
 from lightning_swarm.protocol.round_log import Entry
 from lightning_swarm.protocol.spec import Spec
-from lightning_swarm.runtime.client import Swarm, Turn
+from lightning_swarm.runtime.client import RoundStatus, SwarmClient
 from lightning_swarm.transport.addresses import LOOPBACK
 from lightning_swarm.transport.auth.access import Access
 from lightning_swarm.transport.auth.identity import Identity
@@ -27,11 +27,11 @@ _STEPS = 3
 _PATIENCE = 120.0
 
 
-def _take_step(swarm: Swarm, step: int) -> None:
+def _take_step(swarm: SwarmClient, step: int) -> None:
     vector = torch.randn(VALUES)
-    offer = Offer(Report(size=VALUES, samples=1, norm=vector.norm().item()), vector)
-    while not isinstance(outcome := swarm.take_part((step, WORK), 1, Pace(1, 1.0), offer), Entry):
-        if outcome is not Turn.OUTDATED:
+    contribution = Contribution(Report(size=VALUES, samples=1, norm=vector.norm().item()), vector)
+    while not isinstance(outcome := swarm.run_round((step, WORK), 1, Pace(1, 1.0), contribution), Entry):
+        if outcome is not RoundStatus.OUTDATED:
             raise RuntimeError(f"step {step} ended in {outcome}")
         swarm.download([])
     if len(outcome.plan.sources) < len(swarm.members):
@@ -45,12 +45,12 @@ def bytes_a_step(count: int, host: network.Host) -> tuple[float, float]:
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     times = dict.fromkeys(["heartbeat_timeout", "matchmaking_time", "next_chunk_timeout"], _PATIENCE)
-    rules = Rules(target_batch_size=count, min_peers=count, shutdown_timeout=0.5, wait_timeout=600, **times)
+    rules = ProtocolConfig(target_batch_size=count, min_peers=count, shutdown_timeout=0.5, wait_timeout=600, **times)
     with seed_node() as addresses, ThreadPoolExecutor(count) as pool:
         access, starting = Access(host_maddrs=[LOOPBACK], initial_peers=addresses), threading.Semaphore(4)
-        swarms = [Swarm(Endpoint(access, Identity()), rules, lambda: None) for _ in range(count)]
+        swarms = [SwarmClient(Endpoint(access, Identity()), rules, lambda: None) for _ in range(count)]
 
-        def connect(swarm: Swarm) -> None:
+        def connect(swarm: SwarmClient) -> None:
             swarm.capture = lambda _: []
             with starting:
                 swarm.connect("growth", Spec({}), 0, 0)
@@ -67,4 +67,4 @@ def bytes_a_step(count: int, host: network.Host) -> tuple[float, float]:
             total, *each = ((end - start) / _STEPS for start, end in zip(before, counts(), strict=True))
             return total / count, max(each)
         finally:
-            list(pool.map(Swarm.close, swarms))
+            list(pool.map(SwarmClient.close, swarms))

@@ -13,7 +13,7 @@ from benchmarks.faults.spoiling import spoil
 from benchmarks.tasks import TASKS, Batch
 from lightning_swarm import DiLoCo, SwarmStrategy
 from lightning_swarm.protocol import round_log
-from lightning_swarm.runtime.client import Swarm
+from lightning_swarm.runtime.client import SwarmClient
 
 _QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 _MAX_DIGESTED_VALUES = 1 << 19
@@ -64,15 +64,15 @@ class Module(LightningModule):
 
 
 def _note_downloads(job: Job) -> None:
-    download = Swarm.download
+    download = SwarmClient.download
 
-    def timed(self: Swarm, *arguments: Any) -> Any:
+    def timed(self: SwarmClient, *arguments: Any) -> Any:
         started = time.monotonic()
         if snapshot := download(self, *arguments):
             job.note("download", started=started, size=sum(blob.size for blob in snapshot.blobs))
         return snapshot
 
-    Swarm.download = timed
+    SwarmClient.download = timed
 
 
 def train(job: Job) -> None:

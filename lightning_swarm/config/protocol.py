@@ -6,7 +6,7 @@ STARTING_PEERS_VARIABLE = "SWARM_STARTING_PEERS"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class ProtocolConfig:
     """Times are in seconds. The user-facing options of the same names document them."""
 
     target_batch_size: int

@@ -27,7 +27,7 @@ class FalseValuesError(Exception):
     """A peer's values are not finite, or larger than the norm that it declared."""
 
 
-class Butterfly:
+class AllReduce:
     """One member's part in one attempt. It never writes to the member's own vector, which a retry needs.
 
     Positions count rows: a block of a codec, or one value if there is none.

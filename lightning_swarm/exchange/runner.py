@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 
-from lightning_swarm.config.protocol import Rules
-from lightning_swarm.exchange.all_reduce import Butterfly, FalseValuesError
+from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.exchange.all_reduce import AllReduce, FalseValuesError
 from lightning_swarm.protocol.member import Member, StartExchange
 from lightning_swarm.protocol.messages import Chunk, Stalled, Waiting
 from lightning_swarm.protocol.scheduling.stragglers import MAX_NAMED_PEERS
@@ -19,14 +19,16 @@ _MAX_EARLY_PIECES = 4096
 _REPORT_WAITS_AFTER_SECONDS = 0.05
 
 
-class Exchanges:
-    def __init__(self, name: str, links: Links, rules: Rules, tell: Callable[[Callable[[Member], None]], None]) -> None:
+class ExchangeRunner:
+    def __init__(
+        self, name: str, links: Links, rules: ProtocolConfig, tell: Callable[[Callable[[Member], None]], None]
+    ) -> None:
         self.last_progress = 0.0
         self._name = name
         self._links = links
         self._rules = rules
         self._tell = tell
-        self._current: Butterfly | None = None
+        self._current: AllReduce | None = None
         self._started = 0.0
         self._early: dict[str, list[tuple[Chunk, memoryview]]] = {}
         self._waiting: Waiting | None = None
@@ -34,10 +36,10 @@ class Exchanges:
         self._task: asyncio.Task[None] | None = None
 
     def start(self, start: StartExchange) -> None:
-        butterfly = Butterfly(self._name, start, self._send)
-        self._current = butterfly
+        all_reduce = AllReduce(self._name, start, self._send)
+        self._current = all_reduce
         self._started = self.last_progress = time.monotonic()
-        self._task = asyncio.create_task(self._run(butterfly))
+        self._task = asyncio.create_task(self._run(all_reduce))
 
     def abort(self) -> None:
         if self._current:
@@ -69,17 +71,17 @@ class Exchanges:
             self._stall(self._current, [peer])
 
     def tick(self, now: float) -> None:
-        butterfly, rules = self._current, self._rules
-        if butterfly is None:
+        all_reduce, rules = self._current, self._rules
+        if all_reduce is None:
             return
         too_long = rules.allreduce_timeout is not None and now - self._started > rules.allreduce_timeout
         silence = now - self.last_progress
-        suspects, for_parts = butterfly.awaited()
+        suspects, for_parts = all_reduce.awaited()
         # Whoever knows the culprit speaks up first.
         if too_long or silence > rules.next_chunk_timeout * (0.75 if for_parts else 1):
-            self._stall(butterfly, suspects)
-        elif butterfly.members > 2 and now > self._started + _REPORT_WAITS_AFTER_SECONDS:
-            waiting = Waiting(butterfly.attempt, suspects if len(suspects) <= MAX_NAMED_PEERS else [], for_parts)
+            self._stall(all_reduce, suspects)
+        elif all_reduce.members > 2 and now > self._started + _REPORT_WAITS_AFTER_SECONDS:
+            waiting = Waiting(all_reduce.attempt, suspects if len(suspects) <= MAX_NAMED_PEERS else [], for_parts)
             if waiting != self._waiting:
                 self._waiting = waiting
                 self._tell(lambda member: member.tell(waiting))
@@ -88,36 +90,36 @@ class Exchanges:
         # Just after an outage, libp2p may refuse to dial. That must not count against a member that has come back.
         self._links.send(peer, CHANNEL, frames, patient=True)
 
-    async def _run(self, butterfly: Butterfly) -> None:
+    async def _run(self, all_reduce: AllReduce) -> None:
         early, self._early = self._early, {}
         self._plan_arrived.set()
-        for _ in butterfly.start():
+        for _ in all_reduce.start():
             self.last_progress = time.monotonic()
             await asyncio.sleep(0)
-            if butterfly.aborted:
+            if all_reduce.aborted:
                 return
         for sender, pieces in early.items():
             try:
                 for chunk, body in pieces:
-                    if chunk.attempt == butterfly.attempt and not butterfly.aborted:
-                        self._accept(butterfly, sender, chunk, body)
+                    if chunk.attempt == all_reduce.attempt and not all_reduce.aborted:
+                        self._accept(all_reduce, sender, chunk, body)
             except BadFrameError:
-                self._stall(butterfly, [sender])
-        self._finish_if_complete(butterfly)
+                self._stall(all_reduce, [sender])
+        self._finish_if_complete(all_reduce)
 
-    def _accept(self, butterfly: Butterfly, sender: str, chunk: Chunk, body: memoryview) -> None:
+    def _accept(self, all_reduce: AllReduce, sender: str, chunk: Chunk, body: memoryview) -> None:
         self.last_progress = time.monotonic()
         try:
-            butterfly.accept(sender, chunk, body)
+            all_reduce.accept(sender, chunk, body)
         except FalseValuesError:
-            self._stall(butterfly, [sender], lied=True)
-        self._finish_if_complete(butterfly)
+            self._stall(all_reduce, [sender], lied=True)
+        self._finish_if_complete(all_reduce)
 
-    def _finish_if_complete(self, butterfly: Butterfly) -> None:
-        if butterfly is self._current and butterfly.complete:
+    def _finish_if_complete(self, all_reduce: AllReduce) -> None:
+        if all_reduce is self._current and all_reduce.complete:
             self._current = None
-            self._tell(lambda member: member.exchanged(butterfly.attempt, butterfly.result, butterfly.leftover))
+            self._tell(lambda member: member.exchanged(all_reduce.attempt, all_reduce.result, all_reduce.leftover))
 
-    def _stall(self, butterfly: Butterfly, suspects: list[str], *, lied: bool = False) -> None:
+    def _stall(self, all_reduce: AllReduce, suspects: list[str], *, lied: bool = False) -> None:
         self.abort()
-        self._tell(lambda member: member.tell(Stalled(butterfly.attempt, suspects, lied)))
+        self._tell(lambda member: member.tell(Stalled(all_reduce.attempt, suspects, lied)))

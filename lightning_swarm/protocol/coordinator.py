@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol.messages import (
     WORK,
     Beat,
@@ -34,9 +34,9 @@ from lightning_swarm.protocol.messages import (
     tag,
 )
 from lightning_swarm.protocol.reports import merge
-from lightning_swarm.protocol.scheduling.exact import ExactGathering
-from lightning_swarm.protocol.scheduling.overlapped import OverlappedGathering
-from lightning_swarm.protocol.scheduling.scheduler import Gathering
+from lightning_swarm.protocol.scheduling.exact import ExactScheduler
+from lightning_swarm.protocol.scheduling.overlapped import OverlappedScheduler
+from lightning_swarm.protocol.scheduling.scheduler import RoundScheduler
 from lightning_swarm.protocol.scheduling.stragglers import Ledger, holding_up
 from lightning_swarm.protocol.screening import usual_norm
 from lightning_swarm.transport.names import is_client
@@ -58,7 +58,7 @@ class _Attempt:
 
 class Coordinator:
     def __init__(
-        self, name: str, rules: Rules, send: Callable[[str, Message], None], new_id: Callable[[], str]
+        self, name: str, rules: ProtocolConfig, send: Callable[[str, Message], None], new_id: Callable[[], str]
     ) -> None:
         self.heard: dict[str, float] = {}
         """The members and applicants, with when each was last heard from."""
@@ -78,7 +78,7 @@ class Coordinator:
         self._ledger = Ledger(rules)
         self._view = ""
         self._positions: dict[str, Position] | None = None
-        self._gathering: Gathering[Any] | None = None
+        self._gathering: RoundScheduler[Any] | None = None
         self._attempt = _Attempt()
         self._must_regroup = self._regroup_when_done = False
         self._last_beat: float | None = None
@@ -196,14 +196,14 @@ class Coordinator:
         one_behind = [name for name in quick if held and positions[name].head.id == head.parent]
         outdated = [name for name in others if name not in one_behind]
         self._broadcast(self._members, View(self._view, self._members, head, outdated, resting))
-        kind = OverlappedGathering if self._rules.overlaps(head.steps) else ExactGathering
+        kind = OverlappedScheduler if self._rules.overlaps(head.steps) else ExactScheduler
         self._gathering = kind(active, head, self._rules, self._send)
         if one_behind:
             holder, plan = next(iter(held.items()))
             changes = {"sources": {tag(holder): 0.0}, "reducers": [tag(holder)], "resend_to": [*map(tag, one_behind)]}
             self._start(replace(plan, attempt=self._new_id(), **changes), [holder, *one_behind], now)
 
-    def _plan(self, gathering: Gathering[Any], key: Key, reports: dict[str, Report], now: float) -> None:
+    def _plan(self, gathering: RoundScheduler[Any], key: Key, reports: dict[str, Report], now: float) -> None:
         report, sources = merge(reports)
         last, attempt, active = gathering.head, self._new_id(), list(gathering.seats)
         head = Head(attempt, last.id, last.index + 1, key, last.samples + report.samples, usual_norm(reports, last))
@@ -215,7 +215,7 @@ class Coordinator:
             attempt,
             head,
             report,
-            shares={tag(name): each.samples for name, each in reports.items()},
+            samples_by_member={tag(name): each.samples for name, each in reports.items()},
             sources={tag(name): reports[name].norm for name in sources},
             reducers=[*map(tag, reducers or reports)],
             refused={tag(name): refusal for name, refusal in (self._unannounced | gathering.refused).items()},
@@ -225,16 +225,16 @@ class Coordinator:
         if key[1] == WORK:
             self._settle_accounts(gathering, reports, now)
         gathering.advance(head, now)
-        self._regroup_when_done |= self._rules.overlaps(head.steps) != isinstance(gathering, OverlappedGathering)
+        self._regroup_when_done |= self._rules.overlaps(head.steps) != isinstance(gathering, OverlappedScheduler)
 
     def _start(self, plan: Plan, participants: list[str], now: float) -> None:
         self._attempt = _Attempt(plan.attempt, now, set(participants), plan.report.size > 0 and not plan.resend_to)
         self._broadcast(participants, plan)
 
-    def _settle_accounts(self, gathering: Gathering[Any], reports: dict[str, Report], now: float) -> None:
+    def _settle_accounts(self, gathering: RoundScheduler[Any], reports: dict[str, Report], now: float) -> None:
         samples = {name: report.samples for name, report in reports.items()}
         paces = {name: seat.pace for name, seat in gathering.seats.items()}
-        self._ledger.pay(samples, paces, overlapped=isinstance(gathering, OverlappedGathering))
+        self._ledger.pay(samples, paces, overlapped=isinstance(gathering, OverlappedScheduler))
         for name in gathering.seats:
             self._refusals[name] = 0 if samples.get(name) else self._refusals[name] + (name in gathering.refused)
         repeaters = [name for name in gathering.refused if self._refusals[name] >= _REFUSALS_TO_REST]
@@ -242,7 +242,7 @@ class Coordinator:
         if costly and self._can_spare(gathering):
             self._rest(*costly, now)  # type: ignore[arg-type]
 
-    def _watch_exchange(self, gathering: Gathering[Any], now: float) -> None:
+    def _watch_exchange(self, gathering: RoundScheduler[Any], now: float) -> None:
         attempt, seats = self._attempt, gathering.seats.keys()
         culprits = holding_up(attempt.unfinished, attempt.waits, len(seats), attempt.culprits) & seats
         attempt.culprits = culprits
@@ -255,10 +255,10 @@ class Coordinator:
             self._rest(*costly, now)
             self._must_regroup = True
 
-    def _can_spare(self, gathering: Gathering[Any]) -> bool:
+    def _can_spare(self, gathering: RoundScheduler[Any]) -> bool:
         return len(gathering.seats) > gathering.min_peers
 
-    def _recall_resting(self, gathering: Gathering[Any]) -> bool:
+    def _recall_resting(self, gathering: RoundScheduler[Any]) -> bool:
         """A slow member is better than none, if `min_peers` cannot be met without it."""
         if not self._resting or len(gathering.seats) >= gathering.min_peers:
             return False

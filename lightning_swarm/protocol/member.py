@@ -17,18 +17,18 @@ from lightning_swarm.protocol.messages import (
     Position,
     Quota,
     Report,
-    Share,
     Stalled,
+    StandingQuota,
     Status,
     View,
     Waiting,
     tag,
 )
-from lightning_swarm.protocol.round_log import Entry, History
+from lightning_swarm.protocol.round_log import Entry, RoundLog
 
 
 @dataclass(frozen=True)
-class Offer:
+class Contribution:
     """A member's part in a round. The vector must not change until the round is decided or asks for more."""
 
     report: Report
@@ -63,15 +63,15 @@ class Member:
         tell_leader: Callable[[Message], None],
         act: Callable[[StartExchange | AbortExchange], None],
     ) -> None:
-        self.history = History(head)
+        self.round_log = RoundLog(head)
         self.view: View | None = None
         """None while the group is forming."""
         self.plan: Plan | None = None
         """The plan whose exchange is under way."""
         self.key: Key | None = None
-        self.offer: Offer | None = None
+        self.contribution: Contribution | None = None
         self.quota: Quota | None = None
-        self.share: Share | None = None
+        self.share: StandingQuota | None = None
         self.pace: Pace | None = None
         self.min_peers = 1
         self.downloading = False
@@ -88,26 +88,26 @@ class Member:
         quota = self.quota
         return quota.samples if quota and key == (quota.step, WORK) else 0
 
-    def reach(self, key: Key, offer: Offer | None) -> None:
-        self.key, self.offer = key, offer
+    def reach(self, key: Key, contribution: Contribution | None) -> None:
+        self.key, self.contribution = key, contribution
 
     def receive(self, message: Message) -> None:
         match message:
             case Halt(view):
                 self.halt()
-                self._tell_leader(Position(view, self.history.head, self.history.synced, self.history.held))
+                self._tell_leader(Position(view, self.round_log.head, self.round_log.synced, self.round_log.held))
             case View():
                 self.view = message
                 if message.head and self._name in message.outdated:
-                    self.history.fall_behind(message.head)
-                if self.offer and self.offer.solo and len(message.members) > 1:
-                    self.offer = None
-            case Share():
+                    self.round_log.fall_behind(message.head)
+                if self.contribution and self.contribution.solo and len(message.members) > 1:
+                    self.contribution = None
+            case StandingQuota():
                 self.share = message
             case Quota() if self.view:
                 self.quota = message
-                if self.key and self.offer and self.wanted(self.key) > self.offer.report.samples:
-                    self.offer = None
+                if self.key and self.contribution and self.wanted(self.key) > self.contribution.report.samples:
+                    self.contribution = None
             case Plan() if self.view:
                 self._begin(message, self.view.active)
 
@@ -119,10 +119,10 @@ class Member:
     def exchanged(self, attempt: str, vector: Any, leftover: Any = None) -> None:
         if self.plan and self.plan.attempt == attempt:
             plan, self.plan = self.plan, None
-            if plan.head.id != self.history.head.id:
-                self.history.append(Entry(plan, vector), leftover)
+            if plan.head.id != self.round_log.head.id:
+                self.round_log.append(Entry(plan, vector), leftover)
             if self.key and self.key <= plan.head.key:
-                self.offer = None
+                self.contribution = None
             self._tell_leader(Done(attempt))
 
     def tell(self, news: Stalled | Waiting) -> None:
@@ -130,18 +130,18 @@ class Member:
             self._tell_leader(news)
 
     def report_changes(self, *, holding: bool) -> None:
-        if not self.history.synced and not self.plan:
-            self.key = self.offer = self.share = None
+        if not self.round_log.synced and not self.plan:
+            self.key = self.contribution = self.share = None
         if self.view is None or self.resting:
             return
         status = Status(
             view=self.view.id,
             quota_serial=self.quota.serial if self.quota else 0,
             key=self.key,
-            report=self.offer.report if self.offer else None,
+            report=self.contribution.report if self.contribution else None,
             pace=self.pace,
-            synced=self.history.synced,
-            holding=holding or (self.downloading and self.history.fill >= 0.5),
+            synced=self.round_log.synced,
+            holding=holding or (self.downloading and self.round_log.fill >= 0.5),
             downloading=self.downloading,
             min_peers=self.min_peers,
         )
@@ -160,16 +160,16 @@ class Member:
 
     def _begin(self, plan: Plan, members: list[str]) -> None:
         self.plan = plan
-        if not plan.report.size or (self.offer and self.offer.solo):
+        if not plan.report.size or (self.contribution and self.contribution.solo):
             self.exchanged(plan.attempt, None)
             return
         names, is_source = {tag(name): name for name in members}, tag(self._name) in plan.sources
         if plan.resend_to:
-            report, holding = Report(b"", result_bytes(plan.report), "uint8", exclusive=True), self.history.last
+            report, holding = Report(b"", result_bytes(plan.report), "uint8", exclusive=True), self.round_log.last
             vector = holding.vector if holding and is_source else None
         else:
-            report, vector = plan.report, self.offer.vector if self.offer else None
-            self.history.make_room()  # Every member has the last result by now, and this one needs memory.
+            report, vector = plan.report, self.contribution.vector if self.contribution else None
+            self.round_log.make_room()  # Every member has the last result by now, and this one needs memory.
         named = {*plan.sources, *plan.reducers, *plan.resend_to}
         if (is_source and vector is None) or not (named <= names.keys() and plan.sources and plan.reducers):
             self.tell(Stalled(plan.attempt, [self._name]))  # It gave its state up while the plan was on its way.

@@ -60,7 +60,7 @@ class Pace(Record, frozen=True):
 class Report(Record, frozen=True):
     """What a member brings to a round besides its vector. Merged, it is what the round decided."""
 
-    terms: bytes = b""
+    layout_signature: bytes = b""
     """What the vector means. Reports with different terms are never merged."""
     size: Count = 0
     dtype: VectorType = "float32"
@@ -114,7 +114,7 @@ class Plan(Message, frozen=True):
     attempt: str
     head: Head
     report: Report
-    shares: dict[bytes, Count]
+    samples_by_member: dict[bytes, Count]
     """The samples of each member whose report was merged."""
     sources: dict[bytes, float]
     """The members whose vectors are summed, with their norms."""
@@ -194,11 +194,11 @@ class Quota(Message, frozen=True):
     serial: int
     step: int
     samples: Count
-    other_terms: bytes | None = None
+    other_signature: bytes | None = None
     """The swarm's terms, if the member's report was left out because it has others."""
 
 
-class Share(Message, frozen=True):
+class StandingQuota(Message, frozen=True):
     """Takes the place of quotas where members go on while a round is under way."""
 
     samples: Annotated[float, msgspec.Meta(ge=0, le=2**62)]
@@ -246,8 +246,8 @@ class StateChunk(Message, frozen=True):
 
 
 _Any = (
-    Hello | Join | Leave | Beat | Plan | Done | Stalled | Waiting | Halt | Position | View | Status | Quota | Share
-    | Chunk | StateRequest | ReplayRequest | StateCancel | StateOffer | StateChunk
+    Hello | Join | Leave | Beat | Plan | Done | Stalled | Waiting | Halt | Position | View | Status | Quota
+    | StandingQuota | Chunk | StateRequest | ReplayRequest | StateCancel | StateOffer | StateChunk
 )  # fmt: skip
 _decoder = msgspec.msgpack.Decoder(_Any)
 encode = msgspec.msgpack.encode

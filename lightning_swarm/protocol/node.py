@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol.coordinator import Coordinator
 from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
 from lightning_swarm.protocol.messages import (
@@ -23,7 +23,7 @@ from lightning_swarm.protocol.messages import (
     Plan,
     Quota,
     RestCause,
-    Share,
+    StandingQuota,
     View,
 )
 
@@ -75,7 +75,7 @@ Effect = Send | StartExchange | AbortExchange | Arrived | Departed | Silent | Re
 
 
 class Node:
-    def __init__(self, name: str, spec: bytes, rules: Rules, steps: int, samples: int, now: float) -> None:
+    def __init__(self, name: str, spec: bytes, rules: ProtocolConfig, steps: int, samples: int, now: float) -> None:
         self.name = name
         self.outbox: list[Effect] = []
         self.leader = name
@@ -133,7 +133,7 @@ class Node:
 
     def start_over(self, steps: int, samples: int) -> None:
         """Begin a history from this peer's own state, when the group has lost every copy of its own."""
-        self.member.history.restart(self._root(steps, samples), synced=True)
+        self.member.round_log.restart(self._root(steps, samples), synced=True)
         self.member.halt()
         self._tell_leader(Join([]))
 
@@ -185,7 +185,7 @@ class Node:
         """Run until nothing more can happen without another event. Call this after changing `member`."""
         self._now = now
         while not self.released:
-            starting = self.member.history.head.index == 0 and now - self._born < STARTING_PEERS_SECONDS
+            starting = self.member.round_log.head.index == 0 and now - self._born < STARTING_PEERS_SECONDS
             self.member.min_peers = max(self._rules.min_peers, self._starting_peers * starting)
             self.member.report_changes(holding=self.awaits_reunion)
             if self._coordinator and not self._to_self:
@@ -206,7 +206,7 @@ class Node:
             self._greeted(sender, message)
         elif isinstance(message, Leave) and not message.finishing:
             self._forget(sender)
-        elif sender == self.leader and isinstance(message, Beat | Halt | View | Plan | Quota | Share):
+        elif sender == self.leader and isinstance(message, Beat | Halt | View | Plan | Quota | StandingQuota):
             self._leader_heard = self._now
             self.member.receive(message)
             if isinstance(message, View):

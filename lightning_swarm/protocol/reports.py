@@ -13,14 +13,14 @@ from lightning_swarm.protocol.messages import Report
 def form(report: Report) -> tuple[object, ...]:
     """Reports can be merged if their forms are equal."""
     vector = report.size, report.dtype, report.exclusive, report.codec
-    return report.terms, vector, len(report.flags), len(report.digests)
+    return report.layout_signature, vector, len(report.flags), len(report.digests)
 
 
-def prevailing(reports: Mapping[str, Report], previous_terms: bytes | None) -> Report:
+def prevailing(reports: Mapping[str, Report], previous_signature: bytes | None) -> Report:
     """A report of the form that most members have. In a tie, those who changed nothing win, then the most senior."""
     voters = _voters(reports)
     votes = Counter(map(form, voters.values()))
-    return max(voters.values(), key=lambda report: (votes[form(report)], report.terms == previous_terms))
+    return max(voters.values(), key=lambda report: (votes[form(report)], report.layout_signature == previous_signature))
 
 
 def merge(reports: Mapping[str, Report]) -> tuple[Report, list[str]]:

@@ -34,7 +34,7 @@ class Entry:
         return _ENTRY_OVERHEAD_BYTES + getattr(self.vector, "nbytes", 0)
 
 
-class History:
+class RoundLog:
     """The network appends entries, and training takes them in order, however far behind it is."""
 
     def __init__(self, head: Head) -> None:

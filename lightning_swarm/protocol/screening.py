@@ -18,8 +18,10 @@ def usual_norm(reports: Mapping[str, Report], head: Head) -> tuple[int, float]:
     workers = [report for report in reports.values() if report.samples and math.isfinite(report.norm)]
     if not workers:
         return head.usual_norm
-    terms = zlib.crc32(workers[0].terms)
-    return terms, max(_remembered(workers[0], head), median_low(each.norm / each.samples for each in workers))
+    layout_signature = zlib.crc32(workers[0].layout_signature)
+    return layout_signature, max(
+        _remembered(workers[0], head), median_low(each.norm / each.samples for each in workers)
+    )
 
 
 def judge(reports: Mapping[str, Report], head: Head, target: int, span: int = 1) -> dict[str, Refusal]:
@@ -47,4 +49,4 @@ def judge(reports: Mapping[str, Report], head: Head, target: int, span: int = 1)
 
 
 def _remembered(report: Report, head: Head) -> float:
-    return head.usual_norm[1] if head.usual_norm[0] == zlib.crc32(report.terms) else 0.0
+    return head.usual_norm[1] if head.usual_norm[0] == zlib.crc32(report.layout_signature) else 0.0

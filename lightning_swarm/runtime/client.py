@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.errors import SwarmTimeoutError
-from lightning_swarm.protocol.member import Member, Offer
-from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, ReplayRequest, Share, StateRequest
+from lightning_swarm.protocol.member import Contribution, Member
+from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, ReplayRequest, StandingQuota, StateRequest
 from lightning_swarm.protocol.round_log import Entry
 from lightning_swarm.protocol.spec import Spec
 from lightning_swarm.runtime.peer import Peer
@@ -38,9 +38,9 @@ _FOLLOW_PAUSE_FACTOR = 3
 _MIN_FOLLOW_PAUSE = 0.5
 
 
-class Turn(enum.Enum):
+class RoundStatus(enum.Enum):
     MORE = "the round wants more samples"
-    OFFER = "the round wants this peer's offer"
+    CONTRIBUTE = "the round wants this peer's offer"
     SKIPPED = "the swarm went on without such a round"
     UNDECIDED = "the round is still open or under way"
     OUTDATED = "this peer must download the state"
@@ -50,11 +50,11 @@ class Turn(enum.Enum):
 class Rejection:
     """The round goes on without this peer, whose terms are not these."""
 
-    terms: bytes
+    layout_signature: bytes
 
 
-class Swarm:
-    def __init__(self, endpoint: Endpoint, rules: Rules, check_interrupt: Callable[[], None]) -> None:
+class SwarmClient:
+    def __init__(self, endpoint: Endpoint, rules: ProtocolConfig, check_interrupt: Callable[[], None]) -> None:
         self.capture: Capture | None = None
         """Set only while the training state is the one after the last entry taken."""
         self.finished = False
@@ -116,8 +116,8 @@ class Swarm:
     @property
     def outdated(self) -> bool:
         """Whether this peer must `download` before it can go on."""
-        history = self._member.history
-        return not history.synced and history.stranded is None
+        round_log = self._member.round_log
+        return not round_log.synced and round_log.stranded is None
 
     @property
     def has_company(self) -> bool:
@@ -126,94 +126,96 @@ class Swarm:
 
     @property
     def applied(self) -> Head:
-        return self._member.history.applied
+        return self._member.round_log.applied
 
     def is_decided(self, key: Key) -> bool:
         """Whether the round `key` has happened already, without this peer."""
         with self.peer.lock:
-            return any(entry.key == key for entry in self._member.history.backlog)
+            return any(entry.key == key for entry in self._member.round_log.backlog)
 
     def plainly_wants_more(self, key: Key, samples: int) -> bool:
-        """A quick look, without the lock, for after each batch. If False, `take_part` has the answer."""
+        """A quick look, without the lock, for after each batch. If False, `run_round` has the answer."""
         self._check_interrupt()
         peer, member = self.peer, self._member
-        undisturbed = member.history.synced and not member.offer and not peer.uploads.requests and not peer.failure
+        undisturbed = (
+            member.round_log.synced and not member.contribution and not peer.uploads.requests and not peer.failure
+        )
         return undisturbed and member.wanted(key) > samples
 
-    def take_part(
-        self, key: Key, samples: int, pace: Pace | None, offer: Offer | None, *, wait: bool = True
-    ) -> Entry | Rejection | Turn:
+    def run_round(
+        self, key: Key, samples: int, pace: Pace | None, contribution: Contribution | None, *, wait: bool = True
+    ) -> Entry | Rejection | RoundStatus:
         """Wait until the round `key` is decided, or needs something from this peer, which has `samples` for it.
 
         An earlier round that merged work is returned first. Other rounds that only others asked for are skipped.
         """
-        member, history = self._member, self._member.history
+        member, round_log = self._member, self._member.round_log
         first_attempt: float | None = None
 
-        def consider() -> Entry | Rejection | Turn | None:
+        def consider() -> Entry | Rejection | RoundStatus | None:
             nonlocal first_attempt
-            open_round = history.head.key < key
-            must_offer = open_round and member.wanted(key) <= samples
-            if not member.resting and (member.key != key or (must_offer and not member.offer)):
-                if must_offer and (offer is None or (offer.solo and len(self.members) > 1)):
-                    return Turn.OFFER
+            open_round = round_log.head.key < key
+            must_contribute = open_round and member.wanted(key) <= samples
+            if not member.resting and (member.key != key or (must_contribute and not member.contribution)):
+                if must_contribute and (contribution is None or (contribution.solo and len(self.members) > 1)):
+                    return RoundStatus.CONTRIBUTE
                 with self._changing():
                     member.pace = pace or member.pace
-                    member.reach(key, offer if must_offer else None)
+                    member.reach(key, contribution if must_contribute else None)
             if entry := self._take(key):
                 return entry
-            if history.head.key >= key:
-                return Turn.SKIPPED
+            if round_log.head.key >= key:
+                return RoundStatus.SKIPPED
             if member.wanted(key) > samples:
-                return Turn.MORE
-            if member.quota and (member.quota.step, WORK) == key and member.quota.other_terms is not None:
-                return Rejection(member.quota.other_terms)
+                return RoundStatus.MORE
+            if member.quota and (member.quota.step, WORK) == key and member.quota.other_signature is not None:
+                return Rejection(member.quota.other_signature)
             if member.plan and member.plan.head.key == key:
                 first_attempt = first_attempt or time.monotonic()
             _check_limit("averaging_timeout", self._rules.averaging_timeout, first_attempt, "The exchange")
-            return None if wait else Turn.UNDECIDED
+            return None if wait else RoundStatus.UNDECIDED
 
         return self._consult(consider)
 
-    def share(self, step: int, pace: Pace | None, take_before: int) -> Share | Entry | Turn:
+    def share(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | Entry | RoundStatus:
         """For training that overlaps its rounds: this peer's part in a step, or first a round before `take_before`."""
-        member, history = self._member, self._member.history
+        member, round_log = self._member, self._member.round_log
 
-        def consider() -> Share | Entry | None:
+        def consider() -> StandingQuota | Entry | None:
             if entry := self._take((take_before, -1)):
                 return entry
-            if history.head.steps > step:
-                return Share(0, history.head.steps)
+            if round_log.head.steps > step:
+                return StandingQuota(0, round_log.head.steps)
             if member.key is None or (member.pace is None and pace):
                 with self._changing():
                     member.pace = pace
-                    member.reach(member.key or history.head.key, member.offer)
+                    member.reach(member.key or round_log.head.key, member.contribution)
             return None if member.resting else member.share
 
         return self._consult(consider)
 
     def give_up_state(self) -> None:
         with self._changing():
-            self._member.history.give_up()
+            self._member.round_log.give_up()
 
     def download(self, have: list[bytes]) -> Snapshot | None:
         """Fetch the state that the history goes on from. None if no member has it any longer."""
-        member, history = self._member, self._member.history
+        member, round_log = self._member, self._member.round_log
         self.give_up_state()
 
         def ends(download: Download) -> bool:
             if (snapshot := download.snapshot) and member.resting:
-                history.restart(snapshot.head, synced=True)
-            elif snapshot and snapshot.head.index <= history.head.index and not history.resume_from(snapshot.head):
+                round_log.restart(snapshot.head, synced=True)
+            elif snapshot and snapshot.head.index <= round_log.head.index and not round_log.resume_from(snapshot.head):
                 download.restart()
             nobody_has_it = member.view is not None and member.view.head is None and not self.peer.node.awaits_reunion
-            return history.synced or nobody_has_it
+            return round_log.synced or nobody_has_it
 
         def request(number: int) -> Message:
-            return StateRequest(number, 0 if member.resting else history.applied.index, have)
+            return StateRequest(number, 0 if member.resting else round_log.applied.index, have)
 
         snapshot = self._fetch("the swarm's state", request, ends)
-        return snapshot if history.synced else None
+        return snapshot if round_log.synced else None
 
     def start_over(self, steps: int, samples: int) -> None:
         with self._changing():
@@ -225,7 +227,7 @@ class Swarm:
             return
         with peer.lock:
             head = self.applied
-            due = peer.uploads.take_due(head, time.monotonic()) if self._member.history.synced else {}
+            due = peer.uploads.take_due(head, time.monotonic()) if self._member.round_log.synced else {}
         if due:
             snapshot = Snapshot(head, self.capture(set.intersection(*(set(request.have) for request in due.values()))))
             for name, request in due.items():
@@ -235,16 +237,16 @@ class Swarm:
     def _member(self) -> Member:
         return self.peer.node.member
 
-    def _consult(self, consider: Callable[[], T | None]) -> T | Turn:
+    def _consult(self, consider: Callable[[], T | None]) -> T | RoundStatus:
         """Wait until `consider` has an answer, replaying missed rounds on the way."""
-        member, history = self._member, self._member.history
+        member, round_log = self._member, self._member.round_log
         outcome: T | None = None
 
         def decided() -> bool:
             nonlocal outcome
             self._mind_the_rest()
-            outcome = consider() if history.synced else None
-            return outcome is not None or not history.synced or member.resting
+            outcome = consider() if round_log.synced else None
+            return outcome is not None or not round_log.synced or member.resting
 
         self._between_polls()
         while True:
@@ -253,16 +255,16 @@ class Swarm:
                 return outcome
             if self.outdated or not self._replay():
                 self.give_up_state()
-                return Turn.OUTDATED
+                return RoundStatus.OUTDATED
 
     def _take(self, key: Key) -> Entry | None:
-        history = self._member.history
-        while history.backlog and history.backlog[0].key <= key:
-            entry = history.take()
+        round_log = self._member.round_log
+        while round_log.backlog and round_log.backlog[0].key <= key:
+            entry = round_log.take()
             if entry.key[1] == WORK:
-                self.peer.chronicle.note(entry.plan, time.monotonic())
+                self.peer.progress.note(entry.plan, time.monotonic())
             if entry.plan.refused:
-                self.peer.news.count_refusals(entry.plan, [*self.members, *self.peer.news.departed])
+                self.peer.events.count_refusals(entry.plan, [*self.members, *self.peer.events.departed])
             if entry.key == key or entry.key[1] == WORK:
                 return entry
         return None
@@ -270,14 +272,14 @@ class Swarm:
     def _mind_the_rest(self) -> None:
         if self._was_resting and self._member.view and len(self.members) == 1:
             text = "the others have left while this peer sat out. It goes on from the last step of theirs that it has."
-            self.peer.news.tell(text, logging.WARNING)
+            self.peer.events.tell(text, logging.WARNING)
         if self._member.view:
             self._was_resting = self._member.resting
 
     def _replay(self) -> bool:
         """Fetch the rounds that this peer has missed. False if it needs the whole state."""
-        member, history = self._member, self._member.history
-        following = history.synced
+        member, round_log = self._member, self._member.round_log
+        following = round_log.synced
 
         def overtaken() -> bool:
             return following and member.view is not None and not member.resting
@@ -285,25 +287,25 @@ class Swarm:
         def ends(download: Download) -> bool:
             if download.snapshot and not overtaken():
                 with contextlib.suppress(BadFrameError):
-                    if history.splice(unpack_entries(download.snapshot)):
+                    if round_log.splice(unpack_entries(download.snapshot)):
                         return True
                 download.declined += 1
                 download.restart()
             if overtaken():
                 return True
             if download.declined >= _MAX_REPLAY_REQUESTS or (member.view and not self.peer.donors):
-                history.give_up()
+                round_log.give_up()
             return self.outdated
 
         def request(number: int) -> Message:
-            if history.stranded:
-                return ReplayRequest(number, history.stranded.id, history.applied.id)
-            return ReplayRequest(number, history.head.id, None)
+            if round_log.stranded:
+                return ReplayRequest(number, round_log.stranded.id, round_log.applied.id)
+            return ReplayRequest(number, round_log.head.id, None)
 
         self._fetch("the rounds that this peer missed", request, ends)
-        if history.synced and not following:
+        if round_log.synced and not following:
             self.replays += 1
-            self.peer.news.tell(f"this peer is back, and replays from step {history.applied.steps}.")
+            self.peer.events.tell(f"this peer is back, and replays from step {round_log.applied.steps}.")
         return not self.outdated
 
     def _fetch(self, what: str, request: Callable[[int], Message], ends: Callable[[Download], bool]) -> Snapshot | None:

@@ -72,16 +72,16 @@ class Visitor:
         """Fill the first blob of a member's snapshot, and then those that `choose` picks. None if that fails."""
         with contextlib.suppress(*NETWORK_ERRORS, BadFrameError):
             async with self._endpoint.gate.call(identity_of(name), SNAPSHOT) as stream:
-                offer: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
-                if offer.head is None or not offer.sizes or offer.sizes[0] > _MAX_OUTLINE_BYTES:
+                contribution: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
+                if contribution.head is None or not contribution.sizes or contribution.sizes[0] > _MAX_OUTLINE_BYTES:
                     return None
-                blobs = _reserve(offer.sizes)
+                blobs = _reserve(contribution.sizes)
                 await _fill(stream, blobs[:1], lambda _: None)
                 wanted = sorted(choose(blobs))
                 await stream.send(wanted)
-                total = sum(offer.sizes[position] for position in wanted)
+                total = sum(contribution.sizes[position] for position in wanted)
                 await _fill(stream, (blobs[position] for position in wanted), lambda done: progress(done, total))
-                return Snapshot(offer.head, blobs)
+                return Snapshot(contribution.head, blobs)
         return None
 
     async def _search(self) -> Overview | None:
@@ -98,9 +98,9 @@ class Visitor:
     async def _ask_any(self, names: list[str]) -> Overview | None:
         calls = []
         try:
-            for turn, name in enumerate(names):
+            for status, name in enumerate(names):
                 calls.append(asyncio.create_task(self.ask(name)))
-                await asyncio.wait(calls[-1:], timeout=_HEAD_START_SECONDS / (1 + turn))
+                await asyncio.wait(calls[-1:], timeout=_HEAD_START_SECONDS / (1 + status))
                 if any(call.done() and call.result() for call in calls):
                     break
             return await first_true(calls)

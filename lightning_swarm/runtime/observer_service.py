@@ -59,20 +59,20 @@ class Visits:
         await answer(stream, self._latest[1])
 
     async def _upload(self, identity: str, stream: Stream) -> None:
-        if self._inbox or not self._member.history.synced:
+        if self._inbox or not self._member.round_log.synced:
             await answer(stream, StateOffer(0, None, []))
             return
         self._inbox = inbox = asyncio.Queue[Snapshot]()
         with self._lock:
             self._uploads.request(VISITOR, StateRequest(0, 0, []))
         try:
-            await self._send(stream, await self._offer(stream, inbox))
+            await self._send(stream, await self._contribution(stream, inbox))
         finally:
             self._inbox = None
             with self._lock:
                 self._uploads.cancel(VISITOR)
 
-    async def _offer(self, stream: Stream, inbox: "asyncio.Queue[Snapshot]") -> list[np.ndarray]:
+    async def _contribution(self, stream: Stream, inbox: "asyncio.Queue[Snapshot]") -> list[np.ndarray]:
         """Send the sizes and the first blob, which describes the others. Return those that the visitor then wants."""
         copied, gone = asyncio.create_task(inbox.get()), asyncio.create_task(stream.read(0))
         try:

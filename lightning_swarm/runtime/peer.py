@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from typing import Any
 
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.errors import SwarmError
 from lightning_swarm.exchange.codecs import result_bytes
-from lightning_swarm.exchange.runner import Exchanges
+from lightning_swarm.exchange.runner import ExchangeRunner
 from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
 from lightning_swarm.protocol.messages import (
     Chunk,
@@ -32,8 +32,8 @@ from lightning_swarm.runtime import state_transfer
 from lightning_swarm.runtime.discovery import Directory
 from lightning_swarm.runtime.observer_service import VISITOR, Visits
 from lightning_swarm.runtime.state_transfer import Download, Snapshot, Uploads, pack_entries
-from lightning_swarm.telemetry.events import News
-from lightning_swarm.telemetry.progress import Chronicle
+from lightning_swarm.telemetry.events import EventLog
+from lightning_swarm.telemetry.progress import ProgressTracker
 from lightning_swarm.telemetry.status import Overview, overview_of
 from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
@@ -48,29 +48,29 @@ _MAX_RESTARTS_A_MINUTE = 5
 
 
 class Peer:
-    """`lock` guards the node, `uploads`, `download` and `chronicle`, which the training thread uses too."""
+    """`lock` guards the node, `uploads`, `download` and `progress`, which the training thread uses too."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         run_id: str,
         spec: Spec,
-        rules: Rules,
+        rules: ProtocolConfig,
         steps: int,
         samples: int,
         avoid: Collection[str],
     ) -> None:
         self.name = new_name(endpoint.identity, client=endpoint.is_client)
         card = Card(self.name, endpoint.useful_addresses)
-        self.news = News(self.name)
+        self.events = EventLog(self.name)
         self.lock = threading.Condition()
         self.node = Node(self.name, spec.encode(), rules, steps, samples, time.monotonic())
         self.uploads = Uploads()
         self.download: Download | None = None
         self.failure: BaseException | None = None
         self.links = Links(endpoint.gate, card, self._receive, self._trickle, self._lost)
-        self.exchanges = Exchanges(self.name, self.links, rules, self._tell_member)
-        self.chronicle = Chronicle()
+        self.exchanges = ExchangeRunner(self.name, self.links, rules, self._tell_member)
+        self.progress = ProgressTracker()
         self._visits = Visits(self.lock, self.node.member, self.uploads, self._overview)
         self._endpoint = endpoint
         self._directory = Directory(endpoint, run_id, card)
@@ -139,11 +139,11 @@ class Peer:
             case AbortExchange():
                 self.exchanges.abort()
             case Arrived(peer):
-                self.news.tell(f"now with peer {short_name(peer)} ({len(self.node.members)} peers).")
+                self.events.tell(f"now with peer {short_name(peer)} ({len(self.node.members)} peers).")
             case Departed(peer, said_goodbye):
                 how = "said goodbye" if said_goodbye else "is out of reach"
-                self.news.tell(f"peer {short_name(peer)} {how} ({len(self.node.members)} left).")
-                self.news.departed.append(peer)
+                self.events.tell(f"peer {short_name(peer)} {how} ({len(self.node.members)} left).")
+                self.events.departed.append(peer)
                 self.uploads.cancel(peer)
                 self.exchanges.forget(peer)
                 self.links.hang_up(peer, state_transfer.CHANNEL)
@@ -152,13 +152,13 @@ class Peer:
             case Silent(peer):
                 self._disconnect(peer)
             case Rested(peer, cause):
-                self.news.rested(peer, cause)
+                self.events.rested(peer, cause)
             case Mismatch(peer, spec, refused):
                 if refused:
                     self.failure = self.failure or self._spec.refusal(spec)
                 else:
                     text = f"peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}."
-                    self.news.tell(text, logging.WARNING, once_for=peer)
+                    self.events.tell(text, logging.WARNING, once_for=peer)
 
     def _disconnect(self, peer: str) -> None:
         # Not from a later life of the same identity, and not from a peer that is still talking.
@@ -202,19 +202,19 @@ class Peer:
                 self.download.last_progress = now
 
     def _take_request(self, sender: str, request: StateRequest | ReplayRequest) -> bool:
-        history = self.node.member.history
+        round_log = self.node.member.round_log
         if isinstance(request, StateRequest):
-            if history.synced:
+            if round_log.synced:
                 self.uploads.request(sender, request)
-            return history.synced
-        entries = history.between(request.since, request.until)
+            return round_log.synced
+        entries = round_log.between(request.since, request.until)
         if entries is not None and self.uploads.sending.get(sender) != request.id:
             self.uploads.sending[sender] = request.id
-            self.upload(sender, request.id, pack_entries(entries, history.head))
+            self.upload(sender, request.id, pack_entries(entries, round_log.head))
         return entries is not None
 
     def _overview(self) -> Overview:
-        return overview_of(self.node, self.chronicle, self.news, self._endpoint.gate.book, time.monotonic())
+        return overview_of(self.node, self.progress, self.events, self._endpoint.gate.book, time.monotonic())
 
     def _lost(self, peer: str) -> None:
         with self._event() as now:
@@ -259,7 +259,7 @@ class Peer:
         deaths: deque[float] = deque(maxlen=_MAX_RESTARTS_A_MINUTE + 1)
         while len(deaths) <= _MAX_RESTARTS_A_MINUTE or deaths[-1] - deaths[0] > 60:
             if deaths:
-                self.news.tell("hivemind's network daemon (p2pd) has exited, and is started again.", logging.WARNING)
+                self.events.tell("hivemind's network daemon (p2pd) has exited, and is started again.", logging.WARNING)
                 with contextlib.suppress(*NETWORK_ERRORS):  # If this one has died too, that is noticed next.
                     await self._endpoint.restart()
             await self._endpoint.gate.daemon.exited()

@@ -24,9 +24,9 @@ class CatchingUp:
         state = self._snapshots.download()
         self._rounds.outdated = False
         if state is None:
-            fit.team.lead(self._go_on_alone)
+            fit.replica.on_rank_zero(self._go_on_alone)
             return False
-        self._rounds.merged_step = fit.team.lead(lambda: self._rounds.swarm.applied.steps)
+        self._rounds.merged_step = fit.replica.on_rank_zero(lambda: self._rounds.swarm.applied.steps)
         reconfigure = fit.follow_clock(state["clock"])
         fit.loops.start_at(clock, in_epoch=False)
         self._snapshots.load(state, reconfigure=reconfigure)

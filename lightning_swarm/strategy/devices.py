@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment, Lightning
 from lightning_swarm.errors import log
 from lightning_swarm.runtime.watchdog import Watchdog
 from lightning_swarm.strategy.options import NetworkOptions
-from lightning_swarm.training.replica.distributed import Ranks
+from lightning_swarm.training.replica.distributed import DistributedReplica
 
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -46,13 +46,13 @@ def choose_environment(detected: ClusterEnvironment, processes: int, nodes: int)
     return _OneProcess() if plain or detected.world_size() > 1 else detected
 
 
-def form_team(
+def form_replica(
     start_process_group: Callable[[], None],
     watchdog: Watchdog,
     options: NetworkOptions,
     device: torch.device,
     nodes: int,
-) -> Ranks:
+) -> DistributedReplica:
     variables = ", ".join(f"{name}={os.environ[name]}" for name in _RANK_VARIABLES if name in os.environ)
     advice = (
         "Check that every rank was started and reaches Trainer.fit, and that devices and num_nodes match the job. "
@@ -67,7 +67,7 @@ def form_team(
             "this peer's ranks to form a process group", advice, options.rank_timeout, "rank_timeout"
         ):
             start_process_group()
-        return Ranks(watchdog, device, options.wait_timeout, options.rank_timeout)
+        return DistributedReplica(watchdog, device, options.wait_timeout, options.rank_timeout)
     finally:
         for name in added:
             del os.environ[name]

@@ -20,7 +20,7 @@ from lightning_swarm.training.algorithms.shared_weights import SharedWeights
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.data.stream import BatchStream, reseed
 from lightning_swarm.training.memory import activations
-from lightning_swarm.training.replica.replica import Team
+from lightning_swarm.training.replica.replica import Replica
 
 CHECKPOINT_KEY = "lightning_swarm"
 CHECKPOINT_FORMAT = 1
@@ -29,9 +29,11 @@ CHECKPOINT_FORMAT = 1
 class Fit:
     stream: BatchStream
 
-    def __init__(self, trainer: Trainer, settings: Settings, team: Team, clock: Clock, watchdog: Watchdog) -> None:
+    def __init__(
+        self, trainer: Trainer, settings: Settings, replica: Replica, clock: Clock, watchdog: Watchdog
+    ) -> None:
         self.settings = settings
-        self.team = team
+        self.replica = replica
         self.clock = clock
         self.loops = Loops(trainer)
         self.optimization = Optimization(self.loops, settings)
@@ -49,7 +51,7 @@ class Fit:
         self._order_seed: int | None = None
         self.patches.callback(self.optimization.close)
         self.patches.wrap(trainer.fit_loop, "setup_data", self._load_data)
-        if team.size == 1:
+        if replica.size == 1:
             self.loops.keep_samplers(self.patches)
         else:
             self.loops.keep_ranks_in_step(self.patches)
@@ -92,8 +94,8 @@ class Fit:
     def take_own_order(self) -> None:
         """For every peer but the one whose state the run began with, which so trains as it would alone."""
         if self._order_seed is None:
-            self._order_seed = self.team.lead(lambda: secrets.randbits(62))
-            reseed(self._order_seed + self.team.rank)
+            self._order_seed = self.replica.on_rank_zero(lambda: secrets.randbits(62))
+            reseed(self._order_seed + self.replica.rank)
             if self._may_reorder:
                 self.stream.diverge(self._order_seed, self.patches)
 
@@ -158,7 +160,7 @@ class Fit:
         ]
 
     def _load_data(self, setup_data: Callable[[], None]) -> None:
-        rank = f" on rank {self.team.rank}" * (self.team.size > 1)
+        rank = f" on rank {self.replica.rank}" * (self.replica.size > 1)
         waiting = self._watchdog.waiting(
             f"a batch from the training loader{rank}", "Try the loader on its own, and with num_workers=0."
         )
@@ -175,11 +177,11 @@ class Fit:
         if self._epoch_known:
             self.loops.set_epoch_length(self.clock.steps_per_epoch)
         else:
-            self._set_epoch_length(self.settings.samples_per_epoch or stream.count_samples(self.team.size))
+            self._set_epoch_length(self.settings.samples_per_epoch or stream.count_samples(self.replica.size))
 
     def _set_epoch_length(self, samples: int | None) -> None:
         if self._trainer.limit_train_batches:
-            samples = self.team.lead(lambda: samples)
+            samples = self.replica.on_rank_zero(lambda: samples)
             self.clock.set_epoch_length(samples, self.settings.target_batch_size, self._trainer.limit_train_batches)
             self.loops.set_epoch_length(self.clock.steps_per_epoch)
             self._epoch_known = True

@@ -3,7 +3,7 @@
 import sys
 
 from lightning_swarm.errors import log
-from lightning_swarm.runtime.client import Swarm
+from lightning_swarm.runtime.client import SwarmClient
 from lightning_swarm.strategy.terminal import write_above_bars
 from lightning_swarm.transport.addresses import is_loopback, is_public
 from lightning_swarm.transport.auth.invite import INVITE_VARIABLE
@@ -11,7 +11,7 @@ from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.names import short_name
 
 
-def greet(endpoint: Endpoint, swarm: Swarm, run_id: str) -> None:
+def greet(endpoint: Endpoint, swarm: SwarmClient, run_id: str) -> None:
     how = "joined a swarm" if len(swarm.members) > 1 else "started a swarm"
     news, addresses = f"Swarm: peer {short_name(swarm.name)} has {how}.", endpoint.useful_addresses
     if endpoint.is_client:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch.nn import Module
 
 from lightning_swarm.config import checks
-from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE, Rules
+from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE, ProtocolConfig
 from lightning_swarm.protocol.messages import CodecName
 from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.changes import Change
@@ -55,12 +55,12 @@ class OptimizerOptions:
     """
 
     average_state_every: int = 10
-    matchmaking_time: float = Rules.matchmaking_time
+    matchmaking_time: float = ProtocolConfig.matchmaking_time
     averaging_timeout: float | None = None
     allreduce_timeout: float | None = None
     next_chunk_timeout: float | None = None
     load_state_timeout: float | None = None
-    shutdown_timeout: float = Rules.shutdown_timeout
+    shutdown_timeout: float = ProtocolConfig.shutdown_timeout
     offload_optimizer: bool = False
     reuse_grad_buffers: bool = False
     delay_grad_averaging: bool = False
@@ -105,10 +105,10 @@ class NetworkOptions:
     open: bool = False
     identity_file: str | None = None
     announce_maddrs: list[str] | str | None = None
-    connect_timeout: float = Rules.connect_timeout
-    heartbeat_timeout: float = Rules.heartbeat_timeout
+    connect_timeout: float = ProtocolConfig.connect_timeout
+    heartbeat_timeout: float = ProtocolConfig.heartbeat_timeout
     rank_timeout: float = 300.0
-    wait_timeout: float = Rules.wait_timeout
+    wait_timeout: float = ProtocolConfig.wait_timeout
 
     def __post_init__(self) -> None:
         checks.flag("open", self.open)
@@ -179,13 +179,15 @@ class Settings:
         }
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> ProtocolConfig:
         given = vars(self) | vars(self.optimizer) | vars(self.network)
         if self.algorithm:
             given |= {"overlap_from": self.algorithm.warmup_steps, "span": self.algorithm.sync_every}
         elif self.optimizer.delayed:
             given["overlap_from"] = 0
-        return Rules(**{each.name: given[each.name] for each in fields(Rules) if given.get(each.name) is not None})
+        return ProtocolConfig(
+            **{each.name: given[each.name] for each in fields(ProtocolConfig) if given.get(each.name) is not None}
+        )
 
 
 def codec(name: str, value: Any) -> CodecName:

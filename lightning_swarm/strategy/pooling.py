@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_swarm.errors import log, printable
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import Report
 from lightning_swarm.protocol.reports import add_sums
 from lightning_swarm.strategy.fit import Fit
@@ -38,7 +38,7 @@ class Pooling:
         self.peers: dict[str, int] = {}
         """For each logged `Metric`, the peers that its latest value covers."""
         self._clock = fit.clock
-        self._team = fit.team
+        self._replica = fit.replica
         self._rounds = rounds
         self._steps = steps
         self._told: set[str] = set()
@@ -53,25 +53,27 @@ class Pooling:
         logged = self._steps.logged
         values, metrics = list(logged.epoch_values()), logged.epoch_metrics()
         peers = dict.fromkeys(metrics, 1)
-        company = self._team.lead(lambda: len(self._rounds.swarm.members) > 1 or self.is_decided(phase))
+        company = self._replica.on_rank_zero(lambda: len(self._rounds.swarm.members) > 1 or self.is_decided(phase))
         # A peer takes part in one round at a time, so one that validates or stops between two merges pools nothing.
-        if self._steps.optimizer.settled and (company or self._team.size > 1):
+        if self._steps.optimizer.settled and (company or self._replica.size > 1):
             pooled: _Pooled = {}
             in_time = True
-            if company and any(self._team.gather(bool(metrics))):
+            if company and any(self._replica.gather(bool(metrics))):
                 pooled, in_time = self._pool_states(phase, metrics)
             # Pooled values go through the mean too, as unlike hardware may have rounded them differently.
             means = Means()
             for name, value, weight in values:
                 if name in pooled or name not in metrics or in_time:
                     means.add(name, pooled[name][0] if name in pooled else value, weight)
-            outcome = self._rounds.take_part(
+            outcome = self._rounds.run_round(
                 (self._clock.step, phase + GATHER_PHASES),
-                lambda: Offer(Report(sums=add_sums(self._team.gather(means.sums())))),
+                lambda: Contribution(Report(sums=add_sums(self._replica.gather(means.sums())))),
             )
             if isinstance(outcome, Decision):
                 logged.set_epoch_values(read_means(outcome.plan.report.sums))
-                peers = {name: pooled[name][1] if name in pooled else len(outcome.plan.shares) for name in metrics}
+                peers = {
+                    name: pooled[name][1] if name in pooled else len(outcome.plan.samples_by_member) for name in metrics
+                }
         self.peers |= peers
         return min(peers.values(), default=0)
 
@@ -81,7 +83,7 @@ class Pooling:
         names: dict[int, list[str]] = {}
         for name in sorted(metrics):
             names.setdefault(id(metrics[name]), []).append(name)
-        own = self._team.gather(self._read_states({first: metrics[first] for first, *_ in names.values()}))
+        own = self._replica.gather(self._read_states({first: metrics[first] for first, *_ in names.values()}))
         # Twice the limit leaves room for names and shapes, and for members that have just come.
         gathered = gather(self._rounds, (self._clock.step, phase), msgspec.msgpack.encode(own), 2 * MAX_STATE_BYTES)
         peers = _decode(gathered.parts)
@@ -94,7 +96,7 @@ class Pooling:
         return pooled, gathered.in_time
 
     def _read_states(self, metrics: dict[str, Metric]) -> _States:
-        room = MAX_STATE_BYTES // self._team.size // max(2, self._rounds.peers)
+        room = MAX_STATE_BYTES // self._replica.size // max(2, self._rounds.peers)
         states: _States = dict.fromkeys(metrics)
         for name, metric in metrics.items():
             try:
@@ -117,7 +119,7 @@ class Pooling:
             return None
 
     def _tell(self, name: str, reason: str) -> None:
-        if name not in self._told and not self._team.rank:
+        if name not in self._told and not self._replica.rank:
             self._told.add(name)
             log.warning(f"Swarm: '{printable(name)}' is only the mean of the peers' results, as {reason}.")
 

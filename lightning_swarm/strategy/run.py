@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.patches import Patches
 from lightning_swarm.protocol.spec import Spec
-from lightning_swarm.runtime.client import Swarm
+from lightning_swarm.runtime.client import SwarmClient
 from lightning_swarm.strategy._internals.takeover import take_over_epoch_ends, take_over_steps
 from lightning_swarm.strategy.catching_up import CatchingUp
 from lightning_swarm.strategy.fit import Fit
@@ -38,8 +38,8 @@ class Run:
         self._trainer = fit.loops.trainer
         self._endpoint = Endpoint(settings.access, identity)
         rules = replace(settings.rules, max_bytes=max_state_bytes(self._trainer))
-        self._swarm = Swarm(self._endpoint, rules, self._check_interrupt)
-        self._rounds = Rounds(self._swarm, fit.team, fit.clock.step)
+        self._swarm = SwarmClient(self._endpoint, rules, self._check_interrupt)
+        self._rounds = Rounds(self._swarm, fit.replica, fit.clock.step)
         self._snapshots = Snapshots(fit, self._rounds)
         self._patches = Patches()
         self._steps = Steps(fit, self._rounds, self._snapshots.capture, self._patches)
@@ -62,9 +62,9 @@ class Run:
         fit, loops = self._fit, self._fit.loops
         with self._patches, contextlib.closing(self._swarm):
             module = self._trainer.lightning_module
-            fit.team.broadcast([*module.parameters(), *module.buffers()])
+            fit.replica.broadcast([*module.parameters(), *module.buffers()])
             self._steps.reconciler.remember_buffers()
-            self.addresses, self._rounds.outdated = fit.team.lead(self._connect)
+            self.addresses, self._rounds.outdated = fit.replica.on_rank_zero(self._connect)
             downloaded = self._rounds.outdated and self._catch_up()
             self._check_epochs_end()
             in_epoch = fit.resumed and fit.clock.position > 0 and not downloaded
@@ -119,10 +119,10 @@ class Run:
     def _check_interrupt(self) -> None:
         if self._trainer.received_sigterm:
             raise SIGTERMException
-        self._fit.team.check()
+        self._fit.replica.check()
 
     def _agree_on_stopping(self) -> None:
-        self._trainer.should_stop = any(self._fit.team.gather(self._trainer.should_stop))
+        self._trainer.should_stop = any(self._fit.replica.gather(self._trainer.should_stop))
 
     def _catch_up(self) -> bool:
         with self._watch.downloading():
@@ -191,7 +191,7 @@ class Run:
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
         # A peer that is catching up has the swarm's result already. One batch lets the hooks see something.
-        behind = self._fit.team.lead(lambda: self._pooling.is_decided(VALIDATION))
+        behind = self._fit.replica.on_rank_zero(lambda: self._pooling.is_decided(VALIDATION))
         with (
             self._steps.agreed_weights(),
             self._fit.loops.validating_one_batch() if behind else contextlib.nullcontext(),

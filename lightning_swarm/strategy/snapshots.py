@@ -64,7 +64,7 @@ class Snapshots:
 
     def download(self) -> State | None:
         """None if no member has the state any longer."""
-        team = self._rounds.team
+        replica = self._rounds.replica
         blobs: list[np.ndarray] = []
 
         def fetch() -> list[int] | None:
@@ -72,11 +72,11 @@ class Snapshots:
             blobs.extend(snapshot.blobs if snapshot else ())
             return None if snapshot is None else [blob.size for blob in blobs]
 
-        sizes = team.lead(fetch)
+        sizes = replica.on_rank_zero(fetch)
         if sizes is None:
             return None
         blobs = blobs or [np.empty(size, np.uint8) for size in sizes]
-        team.broadcast(map(torch.from_numpy, blobs))
+        replica.broadcast(map(torch.from_numpy, blobs))
         return serialization.unflatten(blobs)
 
     def load(self, state: State, *, reconfigure: bool) -> None:

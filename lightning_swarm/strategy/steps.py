@@ -14,14 +14,14 @@ from torch.optim import Optimizer
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.patches import Patches
 from lightning_swarm.protocol.messages import tag
-from lightning_swarm.runtime.client import Capture, Turn
+from lightning_swarm.runtime.client import Capture, RoundStatus
 from lightning_swarm.strategy._internals import LoggedValues
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.manual import DeferredCalls
 from lightning_swarm.strategy.snapshots import callback_models
-from lightning_swarm.training.algorithms.delayed import DelayedOptimizer
-from lightning_swarm.training.algorithms.diloco import DiLoCoOptimizer
-from lightning_swarm.training.algorithms.exact import CollaborativeOptimizer, Recipe, Update
+from lightning_swarm.training.algorithms.delayed import DelayedAlgorithm
+from lightning_swarm.training.algorithms.diloco import DiLoCoAlgorithm
+from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Recipe, Update
 from lightning_swarm.training.gradients.batch_counter import NOT_FINITE
 from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.metrics.means import LOSS
@@ -80,26 +80,26 @@ class Steps:
     def optimize(self, train: Callable[[], Outputs]) -> Outputs:
         """Stands in for Lightning's handling of a batch. `train` runs `training_step` and its backward pass."""
         optimization, outputs = self._fit.optimization, None
-        turn: Update | Turn = Turn.MORE
+        status: Update | RoundStatus = RoundStatus.MORE
         if not self.optimizer.started:
             self._use(optimization.begin_step())
             asked = time.perf_counter()
-            turn = self._poll()
+            status = self._poll()
             self._batch_began += time.perf_counter() - asked
-        if turn is Turn.MORE:
+        if status is RoundStatus.MORE:
             outputs = self._train(train)
             self._use(optimization.absorb_repeats())
             if self.optimizer.wants_more(self._fit.clock.step):
                 return outputs
             with optimization.as_at_last_refresh():
-                turn = self._poll()
-        if isinstance(turn, Update):
+                status = self._poll()
+        if isinstance(status, Update):
             with optimization.as_at_last_refresh():
-                self._apply(turn)
+                self._apply(status)
             if self.stepped:
-                self._finish(turn)
-            if outputs is None and LOSS in turn.metrics:
-                outputs = {"loss": self._loss(turn)}
+                self._finish(status)
+            if outputs is None and LOSS in status.metrics:
+                outputs = {"loss": self._loss(status)}
         return outputs or {}
 
     def _use(self, layout: Layout) -> None:
@@ -121,9 +121,9 @@ class Steps:
             skipped = self._automatic and not outputs
             if self._automatic and not skipped:
                 optimizer.collect(optimizer.layout.optimizers[0])
-            not_finite = optimizer.tally.dropped[NOT_FINITE]
+            not_finite = optimizer.batch_counter.dropped[NOT_FINITE]
             kept = optimizer.finish_batch(size, time.perf_counter() - self._batch_began, skipped=skipped)
-        if optimizer.tally.dropped[NOT_FINITE] > not_finite:
+        if optimizer.batch_counter.dropped[NOT_FINITE] > not_finite:
             self.reconciler.rescue_buffers()
         logged = list(self.logged.take_step_values())
         if kept:
@@ -134,7 +134,7 @@ class Steps:
                 optimizer.means.add(LOSS, loss.detach() if loss.requires_grad else loss, size)
         return outputs
 
-    def _poll(self) -> Update | Turn:
+    def _poll(self) -> Update | RoundStatus:
         return self.optimizer.poll(self._fit.clock.step, self.at_milestone)
 
     def at_milestone(self) -> bool:
@@ -185,12 +185,12 @@ class Steps:
         fit.loops.set_global_step(fit.clock.step)
         if update.reconcile:
             self.reconciler.reconcile(
-                fit.clock.step, self.optimizer.tally.merged_samples, callback_models(self._trainer)
+                fit.clock.step, self.optimizer.batch_counter.merged_samples, callback_models(self._trainer)
             )
-        if fit.settings.verbose and rounds.team.rank == 0 and plan and plan.head.samples != before:
+        if fit.settings.verbose and rounds.replica.rank == 0 and plan and plan.head.samples != before:
             log.info(
                 f"Swarm: step {plan.head.steps}, {plan.report.samples} samples from {len(plan.sources)} peers, "
-                f"{plan.shares.get(tag(rounds.swarm.name), 0)} of them from this one."
+                f"{plan.samples_by_member.get(tag(rounds.swarm.name), 0)} of them from this one."
             )
 
     def _loss(self, update: Update) -> Tensor:
@@ -233,7 +233,7 @@ class Steps:
             save(*args, **kwargs)
 
 
-def _make_optimizer(fit: Fit, rounds: Rounds, scaling: LossScaling) -> CollaborativeOptimizer:
+def _make_optimizer(fit: Fit, rounds: Rounds, scaling: LossScaling) -> ExactAlgorithm:
     settings = fit.settings
     recipe = Recipe(
         target_batch_size=settings.target_batch_size,
@@ -242,7 +242,7 @@ def _make_optimizer(fit: Fit, rounds: Rounds, scaling: LossScaling) -> Collabora
         in_place=settings.optimizer.reuse_grad_buffers,
     )
     if settings.algorithm:
-        return DiLoCoOptimizer(rounds, scaling, recipe, settings.algorithm.recipe, fit.shared)
+        return DiLoCoAlgorithm(rounds, scaling, recipe, settings.algorithm.recipe, fit.shared)
     if settings.optimizer.delayed:
-        return DelayedOptimizer(rounds, scaling, recipe, first_step=0)
-    return CollaborativeOptimizer(rounds, scaling, recipe)
+        return DelayedAlgorithm(rounds, scaling, recipe, first_step=0)
+    return ExactAlgorithm(rounds, scaling, recipe)

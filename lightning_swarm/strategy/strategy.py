@@ -27,7 +27,7 @@ from lightning_swarm.strategy import hivemind_arguments, options
 from lightning_swarm.strategy._internals import claim_log_folder
 from lightning_swarm.strategy.algorithms import DiLoCo, choose_algorithm
 from lightning_swarm.strategy.changes import Change, check_changes
-from lightning_swarm.strategy.devices import choose_environment, form_team
+from lightning_swarm.strategy.devices import choose_environment, form_replica
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions, Settings
 from lightning_swarm.strategy.run import Run
@@ -35,7 +35,7 @@ from lightning_swarm.telemetry.stats import SwarmStats
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.memory import estimate as memory
 from lightning_swarm.training.optim.blueprint import optimizer_state
-from lightning_swarm.training.replica.replica import Team
+from lightning_swarm.training.replica.replica import Replica
 from lightning_swarm.transport.auth.access import choose_access
 from lightning_swarm.transport.auth.identity import Identity
 from lightning_swarm.transport.auth.invite import given_invite
@@ -128,7 +128,7 @@ class SwarmStrategy(DDPStrategy):
         )
         self._clock = Clock()
         self._identity = Identity()
-        self._team = Team()
+        self._replica = Replica()
         self._watchdog: Watchdog | None = None
         self._fit: Fit | None = None
         self._run: Run | None = None
@@ -173,7 +173,7 @@ class SwarmStrategy(DDPStrategy):
         self._watchdog = Watchdog(self.settings.network.wait_timeout)
         if self.world_size > 1:
             start, network = super().setup_distributed, self.settings.network
-            self._team = form_team(start, self._watchdog, network, self.root_device, self.num_nodes)
+            self._replica = form_replica(start, self._watchdog, network, self.root_device, self.num_nodes)
 
     @override
     def setup_environment(self) -> None:
@@ -184,7 +184,7 @@ class SwarmStrategy(DDPStrategy):
                 claim_log_folder(logger)
         if trainer.state.fn == TrainerFn.FITTING:
             assert self._watchdog is not None
-            self._fit = Fit(trainer, self.settings, self._team, self._clock, self._watchdog)
+            self._fit = Fit(trainer, self.settings, self._replica, self._clock, self._watchdog)
             self._fit.patches.wrap(trainer.fit_loop, "run", partial(self._train, self._fit))
 
     @override
@@ -196,21 +196,21 @@ class SwarmStrategy(DDPStrategy):
             self._fit.checkpoint_activations()
         Strategy.setup(self, trainer)
         if not fitting:
-            self._team.broadcast([*module.parameters(), *module.buffers()])
+            self._replica.broadcast([*module.parameters(), *module.buffers()])
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._team.gather(None)
+        self._replica.gather(None)
 
     @override
     def broadcast(self, obj: TBroadcast, src: int = 0) -> TBroadcast:
-        return self._team.gather(obj if self._team.rank == src else None)[src]  # type: ignore[return-value]
+        return self._replica.gather(obj if self._replica.rank == src else None)[src]  # type: ignore[return-value]
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if self._team.size == 1:
+        if self._replica.size == 1:
             return tensor
-        with self._team.collective("a reduction, such as of a value logged with sync_dist=True"):
+        with self._replica.collective("a reduction, such as of a value logged with sync_dist=True"):
             return super().reduce(tensor, group, reduce_op)
 
     @override
@@ -219,7 +219,7 @@ class SwarmStrategy(DDPStrategy):
             self._watchdog.reprieve()
         if memory.is_out_of_memory(exception) and self._trainer.state.fn == TrainerFn.FITTING:
             memory.explain_out_of_memory(exception, self._estimate_memory(), self.settings, self.root_device)
-        self._team.announce_failure(exception)
+        self._replica.announce_failure(exception)
 
     @override
     def _setup_model(self, model: Module) -> Any:
@@ -238,8 +238,8 @@ class SwarmStrategy(DDPStrategy):
             self._fit.patches.close()
         if self._watchdog:
             self._watchdog.stop()
-        team, self._team, self._watchdog = self._team, Team(), None
-        team.close()
+        replica, self._replica, self._watchdog = self._replica, Replica(), None
+        replica.close()
         super().teardown()
 
     @override

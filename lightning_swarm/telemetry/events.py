@@ -31,7 +31,7 @@ _REST_CAUSES: dict[RestCause, tuple[str, str]] = {
 }
 
 
-class News:
+class EventLog:
     def __init__(self, name: str) -> None:
         self.recent: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_EVENTS)
         self.refused: dict[str, Counter[str]] = {}

@@ -31,7 +31,7 @@ class _Point:
         return _Point(later.step, self.total + later.total, self.weight + later.weight, self.rounds + later.rounds)
 
 
-class Chronicle:
+class ProgressTracker:
     def __init__(self) -> None:
         self.loss: float | None = None
         self.last_step_at: float | None = None
@@ -53,7 +53,7 @@ class Chronicle:
             period = self._periods[-1]
             period.end = now
             period.steps += head.steps - self._steps
-            period.samples.update(plan.shares)
+            period.samples.update(plan.samples_by_member)
         self._steps, self._samples, self.last_step_at = head.steps, head.samples, now
         if sums.get(_LOSS_WEIGHT, 0) > 0 and _LOSS_SUM in sums:
             self.loss = sums[_LOSS_SUM] / sums[_LOSS_WEIGHT]

@@ -6,8 +6,8 @@ import msgspec
 
 from lightning_swarm.protocol.messages import Count, RestCause
 from lightning_swarm.protocol.node import Node
-from lightning_swarm.telemetry.events import News
-from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, Chronicle
+from lightning_swarm.telemetry.events import EventLog
+from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, ProgressTracker
 from lightning_swarm.transport.names import identity_of, is_client, short_name
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
@@ -41,14 +41,16 @@ class Overview(msgspec.Struct, frozen=True):
     events: list[Event]
 
 
-def overview_of(node: Node, chronicle: Chronicle, news: News, book: dict[str, list[str]], now: float) -> Overview:
-    head = node.member.history.head
+def overview_of(
+    node: Node, progress: ProgressTracker, news: EventLog, book: dict[str, list[str]], now: float
+) -> Overview:
+    head = node.member.round_log.head
     peers = [
         PeerView(
             name=name,
             role="coordinator" if name == node.leader else "client" if is_client(name) else "member",
             addresses=book.get(identity_of(name), []),
-            samples_per_second=chronicle.speed_of(name),
+            samples_per_second=progress.speed_of(name),
             sits_out=node.resting.get(name),
             refused_updates=sum(news.refused.get(short_name(name), {}).values()),
         )
@@ -58,12 +60,12 @@ def overview_of(node: Node, chronicle: Chronicle, news: News, book: dict[str, li
         seen_by=node.name,
         step=head.steps,
         samples=head.samples,
-        seconds_since_step=None if chronicle.last_step_at is None else now - chronicle.last_step_at,
-        steps_per_second=chronicle.steps_per_second,
-        samples_per_second=chronicle.samples_per_second,
-        loss=chronicle.loss,
+        seconds_since_step=None if progress.last_step_at is None else now - progress.last_step_at,
+        steps_per_second=progress.steps_per_second,
+        samples_per_second=progress.samples_per_second,
+        loss=progress.loss,
         min_peers=node.member.min_peers,
         peers=peers,
-        loss_curve=chronicle.curve,
+        loss_curve=progress.curve,
         events=[Event(max(0.0, now - then), text) for then, text in list(news.recent)],
     )

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from lightning_swarm.exchange.codecs import CODECS
 from lightning_swarm.exchange.staging import copy_in_pieces
-from lightning_swarm.protocol.member import Offer
-from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, Share, tag
+from lightning_swarm.protocol.member import Contribution
+from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, StandingQuota, tag
 from lightning_swarm.protocol.round_log import Entry
-from lightning_swarm.runtime.client import Capture, Rejection, Swarm, Turn
-from lightning_swarm.training.replica.replica import Team
+from lightning_swarm.runtime.client import Capture, Rejection, RoundStatus, SwarmClient
+from lightning_swarm.training.replica.replica import Replica
 
 # The rounds that may follow a step, in order. The next step's round, WORK, comes last.
 # Reconciling takes up to four: to compare, to average small and large tensors, and to copy.
@@ -32,10 +32,10 @@ class Decision:
 
 
 class Rounds:
-    def __init__(self, swarm: Swarm, team: Team, step: int) -> None:
+    def __init__(self, swarm: SwarmClient, replica: Replica, step: int) -> None:
         self.swarm = swarm
         """Connected on the leader only."""
-        self.team = team
+        self.replica = replica
         self.outdated = False
         self.peers = 0
         """As of the last question to the swarm."""
@@ -51,7 +51,7 @@ class Rounds:
     @property
     def alone(self) -> bool:
         """Whether this peer is the only member, and had the last merge to itself."""
-        return self.peers <= 1 and (self.last_merge is None or len(self.last_merge.plan.shares) == 1)
+        return self.peers <= 1 and (self.last_merge is None or len(self.last_merge.plan.samples_by_member) == 1)
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -62,27 +62,27 @@ class Rounds:
         finally:
             self.swarm.capture = None
 
-    def take_part(
+    def run_round(
         self,
         key: Key,
-        make_offer: Callable[[], Offer],
+        make_contribution: Callable[[], Contribution],
         samples: int = 0,
         pace: Pace | None = None,
         *,
         wait: bool = True,
-    ) -> Decision | Rejection | Turn:
-        """Never returns `Turn.OFFER`: `make_offer` is called, on every rank, if the swarm asks."""
-        offer: Offer | None = None
+    ) -> Decision | Rejection | RoundStatus:
+        """Never returns `RoundStatus.CONTRIBUTE`: `make_contribution` is called, on every rank, if the swarm asks."""
+        contribution: Contribution | None = None
         while True:
-            outcome = self._ask(partial(self.swarm.take_part, key, samples, pace, offer, wait=wait))
-            if outcome is Turn.OFFER:
-                offer = make_offer()
+            outcome = self._ask(partial(self.swarm.run_round, key, samples, pace, contribution, wait=wait))
+            if outcome is RoundStatus.CONTRIBUTE:
+                contribution = make_contribution()
             elif isinstance(outcome, Decision) and outcome.plan.head.key != key:
                 self.absorb(outcome)
             else:
                 return outcome
 
-    def share(self, step: int, pace: Pace | None, take_before: int) -> Share | Turn:
+    def share(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | RoundStatus:
         while isinstance(outcome := self._ask(partial(self.swarm.share, step, pace, take_before)), Decision):
             self.absorb(outcome)
         return outcome
@@ -99,11 +99,11 @@ class Rounds:
                 codec.for_sums.decode_into(vector, data.view(-1, codec.for_sums.row_bytes))
             else:
                 copy_in_pieces(vector, data.view(vector.dtype))
-        self.team.broadcast([vector])
+        self.replica.broadcast([vector])
         return entry.leftover if entry else None
 
     def give_up_state(self) -> None:
-        self.team.lead(self.swarm.give_up_state)
+        self.replica.on_rank_zero(self.swarm.give_up_state)
         self.outdated, self.last_merge = True, None
 
     def _ask(self, question: Callable[[], Any]) -> Any:
@@ -111,11 +111,11 @@ class Rounds:
             outcome = question()
             if isinstance(outcome, Entry):
                 self._entry, plan, own = outcome, outcome.plan, tag(self.swarm.name)
-                outcome = Decision(plan, own in plan.shares, own in plan.refused)
+                outcome = Decision(plan, own in plan.samples_by_member, own in plan.refused)
             return outcome, len(self.swarm.members)
 
-        outcome, self.peers = self.team.lead(ask)
-        if outcome is Turn.OUTDATED:
+        outcome, self.peers = self.replica.on_rank_zero(ask)
+        if outcome is RoundStatus.OUTDATED:
             self.outdated, self.last_merge = True, None
         elif isinstance(outcome, Decision) and outcome.plan.head.key[1] == WORK:
             self.last_merge, self.merged_step = outcome, outcome.plan.head.steps

@@ -6,8 +6,8 @@ import random
 from collections import defaultdict
 from types import SimpleNamespace
 
-from lightning_swarm.config.protocol import Rules
-from lightning_swarm.protocol.member import Offer, StartExchange
+from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.member import Contribution, StartExchange
 from lightning_swarm.protocol.messages import WORK, Pace, Report, Stalled, Waiting, decode, encode, tag
 from lightning_swarm.protocol.node import Node, Send
 
@@ -55,27 +55,27 @@ class SimPeer:
 
     def train(self):
         """Take one action. False if there is none to take."""
-        member, history = self.member, self.member.history
-        if not history.synced or (member.resting and not history.backlog):
+        member, round_log = self.member, self.member.round_log
+        if not round_log.synced or (member.resting and not round_log.backlog):
             return self.catch_up()
-        if history.backlog and history.backlog[0].key <= self.key:
-            self.apply(history.take())
-        elif history.head.key >= self.key:
+        if round_log.backlog and round_log.backlog[0].key <= self.key:
+            self.apply(round_log.take())
+        elif round_log.head.key >= self.key:
             self.key = (self.step, WORK)
         elif member.wanted(self.key) > len(self.batches) * self.batch:
             member.reach(self.key, None)
             self.start_batch()
-        elif member.key != self.key or member.offer is None:
-            self.offer(self.key, self.batches)
+        elif member.key != self.key or member.contribution is None:
+            self.contribution(self.key, self.batches)
         else:
             return False
         return True
 
-    def offer(self, key, batches):
+    def contribution(self, key, batches):
         samples = len(batches) * self.batch
         self.member.pace = self.pace
         report = Report(size=int(key[1] == WORK), samples=samples, norm=samples and samples * self.norm)
-        self.member.reach(key, Offer(report, frozenset(batches)))
+        self.member.reach(key, Contribution(report, frozenset(batches)))
         self.node.update(self.world.now)
 
     def start_batch(self):
@@ -105,26 +105,26 @@ class SimPeer:
         self.step_times.append(self.world.now)
 
     def catch_up(self):
-        member, history = self.member, self.member.history
+        member, round_log = self.member, self.member.round_log
         if member.view and member.view.head is None:
             self.node.start_over(self.step, self.total_samples)
             self.begin_at(self.step)
             return True
         donors = [self.world.peers[name] for name in self.node.members if name not in (self.name, *self.node.resting)]
         donors = [each for each in donors if self.world.connected(self, each) and each.paused_until <= self.world.now]
-        since, until = (history.head, None) if history.synced else (history.stranded, history.applied.id)
+        since, until = (round_log.head, None) if round_log.synced else (round_log.stranded, round_log.applied.id)
         for donor in donors if since else ():
-            entries = donor.member.history.between(since.id, until)
-            if entries is not None and history.splice(entries):
+            entries = donor.member.round_log.between(since.id, until)
+            if entries is not None and round_log.splice(entries):
                 self.replays += until is not None
                 return bool(entries)
         for donor in donors:
-            theirs = donor.member.history
+            theirs = donor.member.round_log
             if theirs.synced and donor.key[1] == WORK:
-                history.give_up()
+                round_log.give_up()
                 if member.resting:
-                    history.restart(theirs.applied, synced=True)
-                if history.resume_from(theirs.applied):
+                    round_log.restart(theirs.applied, synced=True)
+                if round_log.resume_from(theirs.applied):
                     self.weights, self.total_samples = donor.weights, donor.total_samples
                     self.begin_at(donor.step)
                     self.downloads += 1
@@ -143,22 +143,22 @@ class OverlappingPeer(SimPeer):
     pending, due = None, 0.0
 
     def train(self):
-        member, history, span = self.member, self.member.history, self.world.rules.span
-        if not history.synced or (member.resting and not history.backlog and history.head.steps <= self.step):
+        member, round_log, span = self.member, self.member.round_log, self.world.rules.span
+        if not round_log.synced or (member.resting and not round_log.backlog and round_log.head.steps <= self.step):
             return self.catch_up()
-        if history.backlog and history.backlog[0].key[0] < self.step:
-            entry = history.take()
+        if round_log.backlog and round_log.backlog[0].key[0] < self.step:
+            entry = round_log.take()
             own = self.pending[1] if self.pending and self.pending[0] == entry.key else []
             self.merge(entry, own)
             return True
-        if self.pending and history.head.key >= self.pending[0]:
+        if self.pending and round_log.head.key >= self.pending[0]:
             self.pending = None
-        if self.pending and not member.offer and not member.resting:
-            self.offer(*self.pending)
+        if self.pending and not member.contribution and not member.resting:
+            self.contribution(*self.pending)
         if member.key is None or (member.pace is None and self.pace):
             member.pace = self.pace
-            member.reach(member.key or history.head.key, member.offer)
-        behind = history.head.steps > self.step
+            member.reach(member.key or round_log.head.key, member.contribution)
+        behind = round_log.head.steps > self.step
         if not behind and member.share is None:
             return False
         share = 0 if behind or self.step < member.share.skip_to else member.share.samples
@@ -169,7 +169,7 @@ class OverlappingPeer(SimPeer):
             return False
         elif ends_round:
             self.pending = (self.step, WORK), self.batches
-            self.offer(*self.pending)
+            self.contribution(*self.pending)
             self.step, self.batches, self.due = self.step + 1, [], 0.0
         else:
             self.step, self.due = self.step + 1, self.due + share
@@ -183,7 +183,9 @@ class OverlappingPeer(SimPeer):
 class World:
     def __init__(self, seed, target=64, latency=0.01, noise=0.2, tick=0.1, **rules):
         self.random = random.Random(seed)
-        self.rules = Rules(target_batch_size=target, **{"matchmaking_time": 1.0, "heartbeat_timeout": 2.0} | rules)
+        self.rules = ProtocolConfig(
+            target_batch_size=target, **{"matchmaking_time": 1.0, "heartbeat_timeout": 2.0} | rules
+        )
         self.now, self.latency, self.noise, self.tick = 0.0, latency, noise, tick
         self.peers, self.cut = {}, set()
         self.ids = itertools.count()
@@ -294,15 +296,17 @@ class World:
         if plan.head.id not in self.steps:
             samples = sum(size for _, size, _ in batches)
             assert samples == plan.report.samples
-            assert len(plan.shares) + len(plan.refused) >= self.rules.min_peers
+            assert len(plan.samples_by_member) + len(plan.refused) >= self.rules.min_peers
             assert plan.head.samples == peer.total_samples + samples
-            room = sum(self._batches[each] for each in plan.shares)
+            room = sum(self._batches[each] for each in plan.samples_by_member)
             self.overshoots += samples > self.rules.target_batch_size * self.rules.span + room
         assert self.steps.setdefault(plan.head.id, (peer.weights, batches)) == (peer.weights, batches)
 
     def is_one_swarm(self):
         names = sorted(peer.name for peer in self.live)
-        return all(peer.node.members == names and peer.member.history.synced and not peer.leaving for peer in self.live)
+        return all(
+            peer.node.members == names and peer.member.round_log.synced and not peer.leaving for peer in self.live
+        )
 
     def assert_one_swarm(self, patience=0.0):
         """Within `patience`, all live peers are one group. Then each applies two new rounds, to the same weights."""

@@ -30,7 +30,7 @@ MESSAGES = [
     m.View("v", ["a"], HEAD, ["a"], {"a": "late"}),
     m.Status("v", 1, (0, 1), REPORT, m.Pace(1, 0.1), True, False, False, 1),
     m.StateOffer(1, HEAD, [4, 4]),
-    m.Share(1.5, 3),
+    m.StandingQuota(1.5, 3),
 ]
 STATE = serialization.flatten({"a": [torch.ones(2, 2), (1, "x"), np.ones(1), 2**80], 3: Counter([1])})[0]
 REPLAY = pack_entries([Entry(PLAN, np.zeros(66, np.uint8))], HEAD)

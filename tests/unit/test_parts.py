@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_swarm.protocol.messages import WORK, Head, Pace, Plan, Report
-from lightning_swarm.protocol.round_log import Entry, History
+from lightning_swarm.protocol.round_log import Entry, RoundLog
 from lightning_swarm.protocol.scheduling.quotas import seconds_for, share_out
 from lightning_swarm.training.state import serialization
 from lightning_swarm.training.state.reconcile import digests
@@ -26,12 +26,12 @@ def test_no_batch_could_have_ended_sooner_on_another_member(samples, speeds):
 
 
 def test_backlog_is_bounded():
-    history, vector = History(ROOT), np.broadcast_to(np.zeros(1, "float32"), 1 << 28)
+    round_log, vector = RoundLog(ROOT), np.broadcast_to(np.zeros(1, "float32"), 1 << 28)
     for index in range(9):
-        assert history.synced
-        head = Head(str(index), history.head.id, index + 1, (index, WORK), index)
-        history.append(Entry(Plan("", head, Report(), {}, {}, []), vector))
-    assert (history.synced, len(history.backlog)) == (False, 0)
+        assert round_log.synced
+        head = Head(str(index), round_log.head.id, index + 1, (index, WORK), index)
+        round_log.append(Entry(Plan("", head, Report(), {}, {}, []), vector))
+    assert (round_log.synced, len(round_log.backlog)) == (False, 0)
 
 
 def test_digests_notice_one_value_rounded_up_and_another_down():

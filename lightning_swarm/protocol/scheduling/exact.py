@@ -5,7 +5,7 @@ import math
 from lightning_swarm.protocol.messages import WORK, Key, Report, Status
 from lightning_swarm.protocol.reports import form
 from lightning_swarm.protocol.scheduling.quotas import seconds_for, share_out
-from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, Gathering, Seat
+from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, RoundScheduler, Seat
 
 # A member that a step does not need still runs a batch whenever that costs the others less than this share of
 # their time. Its pace stays known, and its data stays in use.
@@ -36,7 +36,7 @@ class _QuotaSeat(Seat):
         return self.work_seconds if self.started is None else max(0.0, self.started + self.work_seconds - now)
 
 
-class ExactGathering(Gathering[_QuotaSeat]):
+class ExactScheduler(RoundScheduler[_QuotaSeat]):
     seat_type = _QuotaSeat
 
     def update(self, name: str, status: Status, now: float) -> None:
@@ -110,6 +110,6 @@ class ExactGathering(Gathering[_QuotaSeat]):
         room = max(0, self._rules.target_batch_size - sum(other.promised(key) for other in others))
         return report.samples <= room + (seat.pace.samples if seat.pace else 0) or not self._has_quorum(len(others))
 
-    def _assign(self, name: str, samples: int, other_terms: bytes | None = None) -> None:
+    def _assign(self, name: str, samples: int, other_signature: bytes | None = None) -> None:
         self.seats[name].quota = samples
-        super()._assign(name, samples, other_terms)
+        super()._assign(name, samples, other_signature)

@@ -4,22 +4,22 @@ Their reports are final, so a round closes with what they bring. Shares keep the
 is told to skip batches, and samples that one round lacks are made up in the next.
 """
 
-from lightning_swarm.protocol.messages import WORK, Key, Pace, Report, Share, Status
+from lightning_swarm.protocol.messages import WORK, Key, Pace, Report, StandingQuota, Status
 from lightning_swarm.protocol.scheduling.quotas import share_out
-from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, Gathering, Seat
+from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, RoundScheduler, Seat
 
 # The part of a round by which a member may trail before it is hurried, and by which shares make up for that.
 _SLACK = 0.15
 
 
 class _ShareSeat(Seat):
-    share: Share | None = None
+    share: StandingQuota | None = None
     arrived = 0.0
     """When its latest report came."""
     lag = 0.0
 
 
-class OverlappedGathering(Gathering[_ShareSeat]):
+class OverlappedScheduler(RoundScheduler[_ShareSeat]):
     seat_type = _ShareSeat
     _shared_among: object = None
     _owed = 0
@@ -86,12 +86,12 @@ class OverlappedGathering(Gathering[_ShareSeat]):
 
     def _readmits(self, seat: _ShareSeat) -> bool:
         return seat.status is not None and (
-            seat.status.report is None or seat.status.report.terms == self._previous_terms
+            seat.status.report is None or seat.status.report.layout_signature == self._previous_terms
         )
 
     def _tell(self, name: str, samples: float, skip_to: int) -> None:
         seat = self.seats[name]
-        share = Share(samples, max(skip_to, seat.share.skip_to if seat.share else 0))
+        share = StandingQuota(samples, max(skip_to, seat.share.skip_to if seat.share else 0))
         if share != seat.share:
             seat.share = share
             self._send(name, share)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, Quota, Refusal, Report, Status
 from lightning_swarm.protocol.reports import form, prevailing
 from lightning_swarm.protocol.screening import judge
@@ -38,12 +38,14 @@ class Seat:
 S = TypeVar("S", bound=Seat)
 
 
-class Gathering(ABC, Generic[S]):
+class RoundScheduler(ABC, Generic[S]):
     """Lasts as long as one view of the members."""
 
     seat_type: type[S]
 
-    def __init__(self, members: Iterable[str], head: Head, rules: Rules, send: Callable[[str, Message], None]) -> None:
+    def __init__(
+        self, members: Iterable[str], head: Head, rules: ProtocolConfig, send: Callable[[str, Message], None]
+    ) -> None:
         self.head = head
         self.seats = {name: self.seat_type() for name in members}
         self.late: list[str] = []
@@ -102,12 +104,12 @@ class Gathering(ABC, Generic[S]):
         agreeing = {name: report for name, report in reports.items() if form(report) == form(standard)}
         if key[1] != WORK:
             return key, {name: each for name, each in agreeing.items() if math.isfinite(each.norm)} or agreeing
-        self._previous_terms = standard.terms
+        self._previous_terms = standard.layout_signature
         refused = judge(agreeing, self.head, self._rules.target_batch_size, self._span)
         for name in sorted(reports.keys() - agreeing.keys() | refused.keys()):
             if name in refused or reports[name].samples:
                 self.refused[name] = refused.get(name, "another shape")
-            self._pass_over(name, None if name in refused else standard.terms)
+            self._pass_over(name, None if name in refused else standard.layout_signature)
         if refused or len(agreeing) < len(reports):
             return self.poll(now)
         return (key, reports) if self._has_quorum(len(reports)) else None
@@ -134,16 +136,18 @@ class Gathering(ABC, Generic[S]):
         present = sum(refusal != "another shape" for refusal in self.refused.values()) + count
         return all(seat.status for seat in self.seats.values()) and count > 0 and present >= self.min_peers
 
-    def _pass_over(self, name: str, other_terms: bytes | None = None) -> None:
+    def _pass_over(self, name: str, other_signature: bytes | None = None) -> None:
         seat = self.seats[name]
         seat.awaited, seat.passed_over = False, True
-        self._assign(name, 0, other_terms)
+        self._assign(name, 0, other_signature)
 
-    def _assign(self, name: str, samples: int, other_terms: bytes | None = None) -> None:
+    def _assign(self, name: str, samples: int, other_signature: bytes | None = None) -> None:
         seat = self.seats[name]
         seat.serial += 1
-        step = seat.status.key[0] if other_terms is not None and seat.status and seat.status.key else self.head.steps
-        self._send(name, Quota(seat.serial, step, samples, other_terms))
+        step = (
+            seat.status.key[0] if other_signature is not None and seat.status and seat.status.key else self.head.steps
+        )
+        self._send(name, Quota(seat.serial, step, samples, other_signature))
 
     @abstractmethod
     def _hand_out(self, now: float) -> None:

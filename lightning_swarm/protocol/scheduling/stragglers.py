@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from lightning_swarm.config.protocol import Rules
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol.messages import Pace, RestCause, Waiting
 
 # The share of the swarm's time that a member may cost beyond its worth, and the same while it downloads.
@@ -15,7 +15,7 @@ _REMEMBERED_ABSENTEES = 64
 
 
 class Ledger:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: ProtocolConfig) -> None:
         self.joiners: set[str] = set()
         self._rules = rules
         self._seconds: dict[str, float] = {}

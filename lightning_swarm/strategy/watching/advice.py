@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from lightning_swarm.errors import log
-from lightning_swarm.runtime.client import Swarm
+from lightning_swarm.runtime.client import SwarmClient
 from lightning_swarm.strategy.algorithms import DiLoCo
 from lightning_swarm.strategy.options import Settings
 
@@ -31,7 +31,7 @@ class Cost(NamedTuple):
 class Adviser:
     """Counts only steps in which the swarm did nothing but train, with the same members throughout."""
 
-    def __init__(self, settings: Settings, swarm: Swarm) -> None:
+    def __init__(self, settings: Settings, swarm: SwarmClient) -> None:
         self._settings = settings
         self._swarm = swarm
         self._told = False

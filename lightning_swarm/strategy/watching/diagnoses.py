@@ -23,7 +23,7 @@ class Diagnoses:
     def __init__(self, fit: Fit, steps: Steps) -> None:
         self._fit = fit
         self._optimizer = steps.optimizer
-        self._tally = steps.optimizer.tally
+        self._batch_counter = steps.optimizer.batch_counter
         self._told: set[str] = set()
         self._batches = self._overflows = self._zero_rate_steps = self._merges = 0
         self._weights: tuple[int, list[int]] | None = None
@@ -34,8 +34,8 @@ class Diagnoses:
         self._batches += 1
         if self._batches % OVERFLOW_BATCHES:
             return
-        before, self._overflows = self._overflows, self._tally.dropped[NOT_FINITE]
-        dropped, batches = self._overflows - before, OVERFLOW_BATCHES * self._fit.team.size
+        before, self._overflows = self._overflows, self._batch_counter.dropped[NOT_FINITE]
+        dropped, batches = self._overflows - before, OVERFLOW_BATCHES * self._fit.replica.size
         if 2 * dropped > batches:
             half = str(self._fit.loops.trainer.precision).startswith("16")
             fix = 'Use precision="bf16-mixed" or "32-true"' if half else "Check the data and the loss for NaN"
@@ -63,7 +63,7 @@ class Diagnoses:
         if peers < 2:
             self._in_company = None
             return
-        late = self._tally.dropped[LATE]
+        late = self._batch_counter.dropped[LATE]
         merges, start, late_before = self._in_company = self._in_company or (self._merges, totals, late)
         if self._merges - merges >= SHARE_MERGES and totals.seconds - start.seconds >= SHARE_SECONDS:
             self._in_company = self._merges, totals, late
@@ -93,10 +93,10 @@ class Diagnoses:
             )
 
     def _remedy(self, recent: Totals, peers: int, late: int) -> str:
-        target, pace = self._fit.settings.target_batch_size, self._tally.pace
+        target, pace = self._fit.settings.target_batch_size, self._batch_counter.pace
         if pace is None:
             return "It would be useful with a larger target_batch_size, as the steps have needed none of its batches."
-        size, step_seconds = pace.samples // self._fit.team.size, recent.seconds / max(1, recent.steps)
+        size, step_seconds = pace.samples // self._fit.replica.size, recent.seconds / max(1, recent.steps)
         if pace.seconds > step_seconds:
             fits = int(size * step_seconds / pace.seconds)
             return (

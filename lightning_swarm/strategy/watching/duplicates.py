@@ -70,5 +70,5 @@ class Duplicates:
         stream, target = self._fit.stream, self._fit.settings.target_batch_size
         if stream.length is None:
             return True
-        steps_in_pass = stream.length * stream.size * self._fit.team.size / target
+        steps_in_pass = stream.length * stream.size * self._fit.replica.size / target
         return steps_in_pass > _SENT and gap <= steps_in_pass / 10

@@ -35,7 +35,7 @@ class Totals(NamedTuple):
         return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
 
 
-class Meter:
+class StatsCollector:
     def __init__(self, fit: Fit, rounds: Rounds, steps: Steps) -> None:
         self.downloads = 0
         self._fit = fit
@@ -51,7 +51,7 @@ class Meter:
 
     @property
     def step_samples(self) -> int:
-        swarm, own = self._rounds.swarm, self._steps.optimizer.tally.samples
+        swarm, own = self._rounds.swarm, self._steps.optimizer.batch_counter.samples
         target = part = self._fit.settings.target_batch_size
         if swarm.connected and self.peers > 1:
             member = swarm.peer.node.member
@@ -73,24 +73,24 @@ class Meter:
         return merged
 
     def read(self) -> SwarmStats:
-        swarm, clock, tally = self._rounds.swarm, self._fit.clock, self._steps.optimizer.tally
+        swarm, clock, batch_counter = self._rounds.swarm, self._fit.clock, self._steps.optimizer.batch_counter
         peer, merge = swarm.peer if swarm.connected else None, self._rounds.last_merge
         # The first merge includes the start-up, so it counts only until there is a second.
         recent = self.at_last_merge.since(self._merges[0] if len(self._merges) > 1 else self._start)
         return SwarmStats(
             peers=self.peers,
-            peers_merged=sum(map(bool, merge.plan.shares.values())) if merge else 0,
+            peers_merged=sum(map(bool, merge.plan.samples_by_member.values())) if merge else 0,
             step=clock.step,
             step_samples=self.step_samples,
             loss=read_means(merge.plan.report.sums).get(LOSS) if merge else None,
             samples_per_second=recent.samples / (recent.seconds or 1),
             share=min(1.0, recent.own_samples / (recent.samples or 1)),
             waiting_share=min(1.0, recent.waited / (recent.seconds or 1)),
-            samples=tally.merged_samples,
+            samples=batch_counter.merged_samples,
             total_samples=clock.samples,
             merged_step=self._rounds.merged_step,
-            dropped_batches=dict(tally.dropped),
-            refused_updates={name: dict(each) for name, each in peer.news.refused.items()} if peer else {},
+            dropped_batches=dict(batch_counter.dropped),
+            refused_updates={name: dict(each) for name, each in peer.events.refused.items()} if peer else {},
             downloads=self.downloads,
             replays=swarm.replays,
             repairs=self._steps.reconciler.repairs,
@@ -107,5 +107,5 @@ class Meter:
         return {f"swarm/{name}": value for name, value in values.items() if value is not None}
 
     def _totals(self) -> Totals:
-        clock, own = self._fit.clock, self._steps.optimizer.tally.merged_samples
+        clock, own = self._fit.clock, self._steps.optimizer.batch_counter.merged_samples
         return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.swarm.waiter.seconds_waited)

@@ -60,7 +60,7 @@ class Outlook:
     def _tell(self, pace: Pace, step_seconds: float, basis: str) -> None:
         self.told = True
         clock, target = self._fit.clock, self._fit.settings.target_batch_size
-        size, steps = pace.samples // self._fit.team.size, self._last_step
+        size, steps = pace.samples // self._fit.replica.size, self._last_step
         batches = math.ceil(target / size)
         for timer in self._trainer.callbacks:
             if isinstance(timer, Timer) and (seconds := timer.time_remaining()) is not None:

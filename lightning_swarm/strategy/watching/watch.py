@@ -11,7 +11,7 @@ from lightning_swarm.strategy.steps import Steps
 from lightning_swarm.strategy.watching.advice import Adviser
 from lightning_swarm.strategy.watching.diagnoses import Diagnoses
 from lightning_swarm.strategy.watching.duplicates import Duplicates
-from lightning_swarm.strategy.watching.meter import Meter
+from lightning_swarm.strategy.watching.meter import StatsCollector
 from lightning_swarm.strategy.watching.outlook import Outlook
 from lightning_swarm.training.metrics.means import read_marks
 from lightning_swarm.training.rounds import Rounds
@@ -24,7 +24,7 @@ class Watch:
 
     def __init__(self, fit: Fit, rounds: Rounds, steps: Steps, patches: Patches) -> None:
         trainer = fit.loops.trainer
-        self.meter = Meter(fit, rounds, steps)
+        self.meter = StatsCollector(fit, rounds, steps)
         self.figures = ExtraFigures(trainer, patches, self.meter.figures)
         self._fit = fit
         self._rounds = rounds
@@ -39,7 +39,7 @@ class Watch:
     def start(self) -> None:
         """Call this once the peer has the state that it trains from."""
         self.meter.restart()
-        self._speaks = self._fit.team.rank == 0
+        self._speaks = self._fit.replica.rank == 0
         if self._speaks:
             self._outlook = Outlook(self._fit)
 
@@ -70,7 +70,7 @@ class Watch:
             return
         self._diagnoses.after_batch()
         if not self._outlook.told:
-            self._outlook.after_batch(self._steps.optimizer.tally.pace, stepped=stepped)
+            self._outlook.after_batch(self._steps.optimizer.batch_counter.pace, stepped=stepped)
         if stepped:
             self._after_update(merged=merged)
 

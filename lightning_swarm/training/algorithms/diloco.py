@@ -10,14 +10,14 @@ from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.protocol.messages import CodecName, Report
 from lightning_swarm.protocol.reports import add_sums
 from lightning_swarm.protocol.spec import pack, unpack
-from lightning_swarm.runtime.client import Turn
-from lightning_swarm.training.algorithms.exact import Recipe, Step, Update, fate, read_note
+from lightning_swarm.runtime.client import RoundStatus
+from lightning_swarm.training.algorithms.exact import Recipe, Step, Update, drop_reason, read_note
 from lightning_swarm.training.algorithms.outer_step import SPARSE_FADE, OuterRates, choose_rates
-from lightning_swarm.training.algorithms.overlapped import OverlappingOptimizer
+from lightning_swarm.training.algorithms.overlapped import OverlappedAlgorithm
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
 from lightning_swarm.training.gradients.accumulator import all_finite
 from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, Work
-from lightning_swarm.training.gradients.encoder import Packer
+from lightning_swarm.training.gradients.encoder import VectorEncoder
 from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.metrics.means import read_means
 from lightning_swarm.training.optim.rates import Rates
@@ -35,7 +35,7 @@ class MergeRecipe:
     momentum: float | None
 
 
-class DiLoCoOptimizer(OverlappingOptimizer):
+class DiLoCoAlgorithm(OverlappedAlgorithm):
     def __init__(
         self, rounds: Rounds, scaling: LossScaling, recipe: Recipe, merges: MergeRecipe, shared: SharedWeights
     ) -> None:
@@ -43,7 +43,7 @@ class DiLoCoOptimizer(OverlappingOptimizer):
         rounds.absorb = self._absorb
         self._merges = merges
         self._shared = shared
-        self._differences = Packer(rounds, merges.codec)
+        self._differences = VectorEncoder(rounds, merges.codec)
         self._covered: list[Parameter] = []
         """The parameters of the last difference."""
         self._metrics: dict[str, float] = {}
@@ -54,7 +54,7 @@ class DiLoCoOptimizer(OverlappingOptimizer):
         if self._pending:
             self._collect(wait=True)
         alone = self._rounds.alone
-        self.tally.account(self._work, None if alone else LATE, quietly=True)
+        self.batch_counter.account(self._work, None if alone else LATE, quietly=True)
         self._begin_round()
         self._shared.settle(keep_own=alone)
 
@@ -68,27 +68,27 @@ class DiLoCoOptimizer(OverlappingOptimizer):
         self._steps = 0
         self._sums: dict[str, float] = {}
 
-    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | Turn:
+    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
         self._shared.track(parameter for each in self.layout.trained for parameter in each)
         self.settled = False
         if self._pending:
             self._collect(wait=False)
         with self._rounds.serving():
-            if turn := self._mind_share(take_before=self._step):
-                return turn
+            if status := self._mind_share(take_before=self._step):
+                return status
         milestone = at_milestone()
         # A peer that brought nothing has time to spare, and would only run ahead.
         if self._pending and (milestone or self._ends_round or not self._pending.work.samples):
             self._collect(wait=True)
         if self._rounds.outdated:
-            return Turn.OUTDATED
+            return RoundStatus.OUTDATED
         update = self._read(self._own_report(milestone or (self._drifted and self._ends_round)))
         self._metrics |= update.metrics
         return replace(update, metrics=dict(self._metrics))
 
     def _apply_overlapped(self, update: Update, step: Step) -> None:
         if update.report.samples:
-            self._rounds.team.broadcast([self._accumulator.vector])
+            self._rounds.replica.broadcast([self._accumulator.vector])
             self._step_optimizers(update, step)
         self._end_step()
         self._steps += 1
@@ -121,11 +121,13 @@ class DiLoCoOptimizer(OverlappingOptimizer):
         if self._diverged_rounds:
             self._recover_from_divergence()
         samples, note = self._work.samples, pack((read_note(last)[0], self._steps))
-        report = Report(last.terms, len(vector), last.dtype, False, samples, flags, self._sums, [digest], note)
+        report = Report(
+            last.layout_signature, len(vector), last.dtype, False, samples, flags, self._sums, [digest], note
+        )
         if self._merges.codec == "sparse":
             self._differences.fade(SPARSE_FADE)
         weighted = vector.mul_(samples / self._unit) if samples else None
-        self._submit(self._differences.offer(report, weighted, final=True))
+        self._submit(self._differences.encode(report, weighted, final=True))
 
     def _recover_from_divergence(self) -> None:
         if self._diverged_rounds >= MAX_DIVERGED_ROUNDS:
@@ -133,7 +135,7 @@ class DiLoCoOptimizer(OverlappingOptimizer):
                 f"This peer's weights have become not finite in {self._diverged_rounds} rounds in a row. "
                 "Lower the learning rate or DiLoCo's sync_every, or set gradient_clip_val."
             )
-        self.tally.account(self._work, NOT_FINITE)
+        self.batch_counter.account(self._work, NOT_FINITE)
         self._work, self._sums = Work(), {}
         self._shared.rebase(keep=0.0)
         for optimizer in self.layout.optimizers:
@@ -145,8 +147,8 @@ class DiLoCoOptimizer(OverlappingOptimizer):
             outcome = self._follow(wait=wait)
         if isinstance(outcome, Decision):
             self._absorb(outcome)
-        elif outcome is Turn.SKIPPED:
-            self._close_submission(fate(outcome))
+        elif outcome is RoundStatus.SKIPPED:
+            self._close_submission(drop_reason(outcome))
             self._shared.rebase(keep=1.0)
 
     def _absorb(self, decision: Decision) -> None:
@@ -155,8 +157,8 @@ class DiLoCoOptimizer(OverlappingOptimizer):
         own = self._pending if self._pending and self._pending.step == step else None
         parameters = (own.layout if own else self.layout).parameters.values()
         covered = [parameter for parameter, flag in zip(parameters, report.flags, strict=False) if flag]
-        if own and report.terms != own.layout.terms:
-            self._part_ways(step, own.layout, decision, saw_changes=own.saw_changes)
+        if own and report.layout_signature != own.layout.signature:
+            self._handle_layout_mismatch(step, own.layout, decision, saw_changes=own.saw_changes)
             return
         if report.size not in (0, sum(parameter.numel() for parameter in covered)):
             self._rounds.give_up_state()
@@ -175,12 +177,12 @@ class DiLoCoOptimizer(OverlappingOptimizer):
         self._drifted = any(report.digests)
         self._metrics |= read_means(report.sums)
         if own:
-            self._compare_rates(step, unpack(own.offer.report.note, tuple[Rates, int])[0], rates)
-            self._close_submission(fate(decision))
+            self._compare_rates(step, unpack(own.contribution.report.note, tuple[Rates, int])[0], rates)
+            self._close_submission(drop_reason(decision))
 
     def _outer_rates(self, decision: Decision, steps: int) -> OuterRates:
         plan, merges = decision.plan, self._merges
-        chosen = choose_rates(steps, plan.shares.values(), sparse=plan.report.codec == "sparse")
+        chosen = choose_rates(steps, plan.samples_by_member.values(), sparse=plan.report.codec == "sparse")
         given = {"lr": merges.lr, "momentum": merges.momentum}
         return replace(chosen, **{name: value for name, value in given.items() if value is not None})
 

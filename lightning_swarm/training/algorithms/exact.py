@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, log
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, CodecName, Report, VectorType
 from lightning_swarm.protocol.reports import merge
 from lightning_swarm.protocol.spec import pack, unpack
-from lightning_swarm.runtime.client import Rejection, Turn
+from lightning_swarm.runtime.client import Rejection, RoundStatus
 from lightning_swarm.training.gradients.accumulator import Accumulator, InPlaceAccumulator, all_finite
-from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, OUTDATED, REFUSED, Tally
-from lightning_swarm.training.gradients.encoder import Packer
+from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, OUTDATED, REFUSED, BatchCounter
+from lightning_swarm.training.gradients.encoder import VectorEncoder
 from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.metrics.means import Means, read_means
 from lightning_swarm.training.optim.layout import Layout
@@ -50,13 +50,13 @@ class Recipe:
     in_place: bool
 
 
-class CollaborativeOptimizer:
+class ExactAlgorithm:
     """The exact algorithm, in which each step waits for its round."""
 
     layout: Layout
 
     def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe) -> None:
-        self.tally = Tally()
+        self.batch_counter = BatchCounter()
         self.means = Means()
         self.calls: list[Call] = []
         self.started = False
@@ -67,7 +67,7 @@ class CollaborativeOptimizer:
         self._scaling = scaling
         self._target = recipe.target_batch_size
         self._reconcile_every = recipe.reconcile_every
-        self._packer = Packer(rounds, recipe.codec)
+        self._encoder = VectorEncoder(rounds, recipe.codec)
         self._in_place = recipe.in_place
         self._accumulator = Accumulator([])
         self._collected: list[tuple[int, list[Tensor | None], float]] = []
@@ -77,9 +77,9 @@ class CollaborativeOptimizer:
     def use(self, layout: Layout) -> None:
         self.layout = layout
         if not self._accumulator.serves(layout.trained):
-            assert not self.tally.samples
+            assert not self.batch_counter.samples
             self.release()  # The old one goes first, so that there are never two.
-            self._packer.forget()
+            self._encoder.forget()
             dtypes = {parameter.dtype for parameter in layout.trained[0]}
             in_place = self._in_place and dtypes in ({torch.float32}, {torch.float64})
             self._accumulator = (InPlaceAccumulator if in_place else Accumulator)(layout.trained)
@@ -118,8 +118,8 @@ class CollaborativeOptimizer:
             parameter.grad = None
         for parameter in self.layout.untrained:
             parameter.grad = None
-        outcomes = self._rounds.team.gather(size * kept if finite else None)
-        self.tally.count(outcomes, size, seconds, overflow_expected=self._scaling.active)
+        outcomes = self._rounds.replica.gather(size * kept if finite else None)
+        self.batch_counter.count(outcomes, size, seconds, overflow_expected=self._scaling.active)
         self.started = True
         if None in outcomes and isinstance(self._accumulator, InPlaceAccumulator):
             self._close_step(NOT_FINITE)
@@ -128,23 +128,27 @@ class CollaborativeOptimizer:
 
     def wants_more(self, step: int) -> bool:
         rounds = self._rounds
-        return rounds.team.lead(lambda: rounds.swarm.plainly_wants_more((step, WORK), self.tally.samples))
+        return rounds.replica.on_rank_zero(
+            lambda: rounds.swarm.plainly_wants_more((step, WORK), self.batch_counter.samples)
+        )
 
-    def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | Turn:
+    def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
         """Wait until the step is ready, wants another batch (MORE), or this peer needs a download (OUTDATED).
 
         `at_milestone` says whether peers must hold one state after this step, as for validation.
         """
 
-        def offer() -> Offer:
-            return self._offer(self._report(self._reconciles_after(step, at_milestone)))
+        def contribution() -> Contribution:
+            return self._contribution(self._report(self._reconciles_after(step, at_milestone)))
 
         with self._rounds.serving():
-            outcome = self._rounds.take_part((step, WORK), offer, self.tally.samples, self.tally.pace)
-        if outcome is Turn.MORE:
+            outcome = self._rounds.run_round(
+                (step, WORK), contribution, self.batch_counter.samples, self.batch_counter.pace
+            )
+        if outcome is RoundStatus.MORE:
             return outcome
-        if not isinstance(outcome, Decision) or outcome.plan.report.terms != self.layout.terms:
-            return self._part_ways(step, self.layout, outcome, saw_changes=self.started)
+        if not isinstance(outcome, Decision) or outcome.plan.report.layout_signature != self.layout.signature:
+            return self._handle_layout_mismatch(step, self.layout, outcome, saw_changes=self.started)
         update = self._read(outcome.plan.report)
         self._impose_rates(outcome)
         return update
@@ -154,21 +158,21 @@ class CollaborativeOptimizer:
         decision = self._rounds.last_merge
         assert decision is not None
         if decision.merged:
-            self._packer.commit(self._accumulator.vector)
-        self._packer.read_result(self._accumulator.vector)
+            self._encoder.commit(self._accumulator.vector)
+        self._encoder.read_result(self._accumulator.vector)
         self._step_optimizers(update, step)
-        self._close_step(fate(decision))
+        self._close_step(drop_reason(decision))
         return True
 
     def leave(self) -> None:
         """An epoch ends here. If that is between two milestones, so does training."""
 
     def discard(self) -> None:
-        self._packer.forget()
+        self._encoder.forget()
         self._close_step(OUTDATED)
 
     def _close_step(self, dropped_as: str | None) -> None:
-        self.tally.close_step(dropped_as)
+        self.batch_counter.close_step(dropped_as)
         self._accumulator.clear()
         self.means, self.calls, self._weights, self.started = Means(), [], {}, False
 
@@ -186,29 +190,29 @@ class CollaborativeOptimizer:
 
     def _report(self, reconcile: bool) -> Report:
         """Describe the open step for all ranks, and leave the sum of their gradients on the leader."""
-        team, vector = self._rounds.team, self._accumulator.vector
+        replica, vector = self._rounds.replica, self._accumulator.vector
         own = Report(
-            terms=self.layout.terms,
+            layout_signature=self.layout.signature,
             size=vector.numel(),
             dtype=cast(VectorType, str(vector.dtype).removeprefix("torch.")),
             flags=self._accumulator.flags + bytes([reconcile]),
             sums=self.means.sums() | self._weights,
             note=pack((read_rates(self.layout.optimizers), self.calls)),
         )
-        reports = team.gather(own)
+        reports = replica.gather(own)
         for rank, report in enumerate(reports):
-            if report.terms != own.terms:
-                difference = self.layout.difference(report.terms).replace("in the swarm", f"on rank {rank}")
+            if report.layout_signature != own.layout_signature:
+                difference = self.layout.difference(report.layout_signature).replace("in the swarm", f"on rank {rank}")
                 raise SwarmMismatchError(f"The ranks of this peer disagree: {difference}. Make changes on every rank.")
-        if self.tally.samples:  # Otherwise the vector is not read.
+        if self.batch_counter.samples:  # Otherwise the vector is not read.
             self._accumulator.seal()
-            team.move_to_leader(vector)
-        if team.size > 1:
+            replica.reduce_to_rank_zero(vector)
+        if replica.size > 1:
             own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
-        return replace(own, samples=self.tally.samples)
+        return replace(own, samples=self.batch_counter.samples)
 
-    def _offer(self, report: Report, *, final: bool = False) -> Offer:
-        return self._packer.offer(report, self._accumulator.vector if report.samples else None, final=final)
+    def _contribution(self, report: Report, *, final: bool = False) -> Contribution:
+        return self._encoder.encode(report, self._accumulator.vector if report.samples else None, final=final)
 
     def _read(self, report: Report) -> Update:
         return Update(report, read_means(report.sums), read_note(report)[1], bool(report.flags[-1]))
@@ -222,11 +226,15 @@ class CollaborativeOptimizer:
                 "model stays one. Give every peer the same schedule, limits and samples_per_epoch."
             )
 
-    def _part_ways(self, step: int, layout: Layout, outcome: Decision | Rejection | Turn, *, saw_changes: bool) -> Turn:
+    def _handle_layout_mismatch(
+        self, step: int, layout: Layout, outcome: Decision | Rejection | RoundStatus, *, saw_changes: bool
+    ) -> RoundStatus:
         """This peer cannot follow a round. One that ran no batch may just have missed a change in training_step."""
-        if not isinstance(outcome, Turn):
-            terms = outcome.terms if isinstance(outcome, Rejection) else outcome.plan.report.terms
-            problem = f"this peer no longer trains what the swarm trains: {layout.difference(terms)}"
+        if not isinstance(outcome, RoundStatus):
+            layout_signature = (
+                outcome.layout_signature if isinstance(outcome, Rejection) else outcome.plan.report.layout_signature
+            )
+            problem = f"this peer no longer trains what the swarm trains: {layout.difference(layout_signature)}"
             if saw_changes:
                 raise SwarmMismatchError(
                     f"At step {step}, {problem}. Nothing of it was averaged. "
@@ -234,14 +242,14 @@ class CollaborativeOptimizer:
                 )
             log.warning(f"Swarm: at step {step}, {problem}. It takes over the swarm's state.")
         self._rounds.give_up_state()
-        return Turn.OUTDATED
+        return RoundStatus.OUTDATED
 
 
 def read_note(report: Report) -> tuple[Rates, list[Call]]:
     return unpack(report.note, tuple[Rates, list[Call]])
 
 
-def fate(outcome: Decision | Turn) -> str | None:
+def drop_reason(outcome: Decision | RoundStatus) -> str | None:
     """Why the work that this peer brought to a round was dropped, if it was."""
     if not isinstance(outcome, Decision):
         return LATE

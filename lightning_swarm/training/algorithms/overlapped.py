@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Report
-from lightning_swarm.runtime.client import Rejection, Turn
-from lightning_swarm.training.algorithms.exact import Call, CollaborativeOptimizer, Recipe, Step, Update
+from lightning_swarm.runtime.client import Rejection, RoundStatus
+from lightning_swarm.training.algorithms.exact import Call, ExactAlgorithm, Recipe, Step, Update
 from lightning_swarm.training.gradients.batch_counter import OUTDATED, Work
 from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.optim.layout import Layout
@@ -19,14 +19,14 @@ class Submission:
     """This peer's part in the round under way."""
 
     step: int
-    offer: Offer
+    contribution: Contribution
     layout: Layout
     work: Work
     saw_changes: bool
     """Whether it ran a batch in each step of the round."""
 
 
-class OverlappingOptimizer(CollaborativeOptimizer, ABC):
+class OverlappedAlgorithm(ExactAlgorithm, ABC):
     """Steps before `first_step` are exact."""
 
     def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe, first_step: int) -> None:
@@ -44,7 +44,7 @@ class OverlappingOptimizer(CollaborativeOptimizer, ABC):
     def wants_more(self, step: int) -> bool:
         return step < self._first_step and super().wants_more(step)
 
-    def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | Turn:
+    def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
         self._step = step
         if step < self._first_step:
             return super().poll(step, at_milestone)
@@ -63,13 +63,13 @@ class OverlappingOptimizer(CollaborativeOptimizer, ABC):
         return not self._rounds.outdated
 
     def discard(self) -> None:
-        self.tally.account(self._work + (self._pending.work if self._pending else Work()), OUTDATED)
+        self.batch_counter.account(self._work + (self._pending.work if self._pending else Work()), OUTDATED)
         self._pending, self.settled, self._arriving = None, True, True
         self._begin_round()
         super().discard()
 
     @abstractmethod
-    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | Turn: ...
+    def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | RoundStatus: ...
 
     @abstractmethod
     def _apply_overlapped(self, update: Update, step: Step) -> None: ...
@@ -79,43 +79,45 @@ class OverlappingOptimizer(CollaborativeOptimizer, ABC):
         # A share is rarely a whole number of batches, so what one step has in excess counts for the next.
         self._due = self._share = 0.0
 
-    def _mind_share(self, take_before: int) -> Turn | None:
+    def _mind_share(self, take_before: int) -> RoundStatus | None:
         """None once this peer has done its part of the step."""
-        share = self._rounds.share(self._step, self.tally.pace, take_before)
-        if isinstance(share, Turn):
+        share = self._rounds.share(self._step, self.batch_counter.pace, take_before)
+        if isinstance(share, RoundStatus):
             return share
         hurried = self._step < share.skip_to
         self._share = 0.0 if hurried else share.samples
-        short = self._work.samples + self.tally.samples < self._due + self._share - 1e-6
-        return Turn.MORE if self._is_new or (short and not hurried) else None
+        short = self._work.samples + self.batch_counter.samples < self._due + self._share - 1e-6
+        return RoundStatus.MORE if self._is_new or (short and not hurried) else None
 
     def _own_report(self, reconcile: bool) -> Report:
         self.calls = self._last_calls  # A step without batches has to move the schedulers too.
         return self._report(reconcile)
 
     def _end_step(self) -> None:
-        self._work += self.tally.hand_over()
+        self._work += self.batch_counter.hand_over()
         self._close_step(None)
 
-    def _submit(self, offer: Offer) -> None:
-        self._pending = Submission(self._step, offer, self.layout, self._work, self._saw_changes)
+    def _submit(self, contribution: Contribution) -> None:
+        self._pending = Submission(self._step, contribution, self.layout, self._work, self._saw_changes)
         self._begin_round()
 
-    def _follow(self, *, wait: bool) -> Decision | Turn:
+    def _follow(self, *, wait: bool) -> Decision | RoundStatus:
         """Offer the pending submission if the swarm lacks it, and say what has become of its round."""
         pending = self._pending
         assert pending is not None
-        outcome = self._rounds.take_part((pending.step, WORK), lambda: pending.offer, 0, self.tally.pace, wait=wait)
-        if isinstance(outcome, Rejection) and outcome.terms == pending.layout.terms:
-            return self._part_ways(pending.step, pending.layout, Turn.OUTDATED, saw_changes=False)
+        outcome = self._rounds.run_round(
+            (pending.step, WORK), lambda: pending.contribution, 0, self.batch_counter.pace, wait=wait
+        )
+        if isinstance(outcome, Rejection) and outcome.layout_signature == pending.layout.signature:
+            return self._handle_layout_mismatch(pending.step, pending.layout, RoundStatus.OUTDATED, saw_changes=False)
         if isinstance(outcome, Rejection) or (
-            isinstance(outcome, Decision) and outcome.plan.report.terms != pending.layout.terms
+            isinstance(outcome, Decision) and outcome.plan.report.layout_signature != pending.layout.signature
         ):
-            return self._part_ways(pending.step, pending.layout, outcome, saw_changes=pending.saw_changes)
+            return self._handle_layout_mismatch(pending.step, pending.layout, outcome, saw_changes=pending.saw_changes)
         return outcome
 
     def _close_submission(self, dropped_as: str | None) -> None:
         assert self._pending is not None
-        self.tally.account(self._pending.work, dropped_as, quietly=self._arriving)
+        self.batch_counter.account(self._pending.work, dropped_as, quietly=self._arriving)
         self._arriving &= dropped_as is not None or not self._pending.work.samples
         self._pending = None

@@ -27,7 +27,7 @@ class Work:
         return Work(self.batches + other.batches, self.samples + other.samples)
 
 
-class Tally:
+class BatchCounter:
     def __init__(self) -> None:
         self.dropped: Counter[str] = Counter()
         self.merged_samples = 0

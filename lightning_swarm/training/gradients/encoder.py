@@ -7,19 +7,19 @@ from torch import Tensor
 from lightning_swarm.exchange.codecs import CODECS
 from lightning_swarm.exchange.norms import norm_of
 from lightning_swarm.exchange.staging import to_host
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import CodecName, Report
 from lightning_swarm.training.gradients.error_feedback import ErrorFeedback
 from lightning_swarm.training.rounds import Rounds
 
 
-class Packer:
+class VectorEncoder:
     """Does its work on the leader. The other ranks' offers are never read."""
 
     def __init__(self, rounds: Rounds, codec: CodecName) -> None:
         self._rounds = rounds
         self._codec = codec
-        self._leads = rounds.team.rank == 0
+        self._leads = rounds.replica.rank == 0
         self._feedback = ErrorFeedback(CODECS[codec]) if codec in CODECS and self._leads else None
         self._rows: Tensor | None = None
 
@@ -31,25 +31,25 @@ class Packer:
         if self._feedback:
             self._feedback.residual.mul_(factor)
 
-    def offer(self, report: Report, vector: Tensor | None, *, final: bool = False) -> Offer:
+    def encode(self, report: Report, vector: Tensor | None, *, final: bool = False) -> Contribution:
         """`vector` is None if no round will read it. After a `final` offer, it is free for other use."""
         self._rows = None
         if not self._leads:
-            return Offer(report)
+            return Contribution(report)
         if alone := not self._rounds.swarm.has_company:
             self.forget()
             if not final:
-                return Offer(report, solo=True)
+                return Contribution(report, solo=True)
         report = replace(report, codec="none" if alone else self._codec)
         if vector is None:
-            return Offer(report)
+            return Contribution(report)
         if alone or self._feedback is None:
-            return Offer(replace(report, norm=norm_of(vector)), to_host(vector, copy=True) if final else vector)
+            return Contribution(replace(report, norm=norm_of(vector)), to_host(vector, copy=True) if final else vector)
         norm = norm_of(vector) + norm_of(self._feedback.residual)
         rows = self._rows = self._feedback.encode(vector)
         if final:
             self.commit(vector)
-        return Offer(replace(report, norm=norm), rows)
+        return Contribution(replace(report, norm=norm), rows)
 
     def commit(self, vector: Tensor) -> None:
         """The last offer, which was of `vector`, counts."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import Key, Report, tag
-from lightning_swarm.training.gradients.encoder import Packer
+from lightning_swarm.training.gradients.encoder import VectorEncoder
 from lightning_swarm.training.rounds import Decision, Rounds
 
 GATHER_PHASES = 2
@@ -26,8 +26,8 @@ class Gathered:
 
 def gather(rounds: Rounds, key: Key, own: bytes, max_bytes: int) -> Gathered:
     """The first round tells the sizes, and the second sums vectors in which each member fills its own slot."""
-    name = rounds.team.lead(lambda: tag(rounds.swarm.name).hex())
-    told = rounds.take_part(key, lambda: Offer(Report(sums={name: len(own)})))
+    name = rounds.replica.on_rank_zero(lambda: tag(rounds.swarm.name).hex())
+    told = rounds.run_round(key, lambda: Contribution(Report(sums={name: len(own)})))
     if not isinstance(told, Decision):
         return Gathered([], in_time=False)
     sizes = {each: int(size) for each, size in sorted(told.plan.report.sums.items()) if 0 < size <= max_bytes}
@@ -39,7 +39,7 @@ def gather(rounds: Rounds, key: Key, own: bytes, max_bytes: int) -> Gathered:
     if sizes.get(name) == len(own):
         vector[slots[name]] = _to_values(own)
     report = Report(size=len(vector))
-    summed = rounds.take_part((key[0], key[1] + 1), lambda: Packer(rounds, "none").offer(report, vector))
+    summed = rounds.run_round((key[0], key[1] + 1), lambda: VectorEncoder(rounds, "none").encode(report, vector))
     if not isinstance(summed, Decision) or summed.plan.report.size != len(vector):
         return Gathered([], told.merged)
     rounds.read_result(vector)

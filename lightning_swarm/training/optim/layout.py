@@ -16,7 +16,7 @@ from lightning_swarm.protocol.spec import pack, unpack
 
 _NOT_IN_OPTIMIZER = -1
 # The checksum of the parameters' names and shapes; who is trainable; each optimizer's class and group numbers.
-_Terms = tuple[int, list[bool], list[tuple[str, list[int]]]]
+_Signature = tuple[int, list[bool], list[tuple[str, list[int]]]]
 _UNSUPPORTED = {
     torch.optim.LBFGS: "it evaluates the loss several times in one step, on one batch. Use a first-order optimizer",
     torch.optim.SparseAdam: "the swarm's mean gradient is dense. Use Adam",
@@ -39,7 +39,7 @@ class Layout:
 
     def trains_alike(self, other: "Layout") -> bool:
         same_objects = all(map(operator.is_, self.parameters.values(), other.parameters.values()))
-        return same_objects and self.terms == other.terms
+        return same_objects and self.signature == other.signature
 
     def check(self) -> None:
         known = {id(parameter) for parameter in self.parameters.values()}
@@ -73,13 +73,13 @@ class Layout:
         return [parameter for parameter in self.parameters.values() if id(parameter) not in trained]
 
     @cached_property
-    def terms(self) -> bytes:
+    def signature(self) -> bytes:
         """Equal on two peers exactly if their gradient vectors mean the same."""
-        return pack(self._terms)
+        return pack(self._signature)
 
-    def difference(self, terms: bytes) -> str:
-        checksum, flags, optimizers = self._terms
-        their_checksum, their_flags, their_optimizers = unpack(terms, _Terms)
+    def difference(self, signature: bytes) -> str:
+        checksum, flags, optimizers = self._signature
+        their_checksum, their_flags, their_optimizers = unpack(signature, _Signature)
         if checksum != their_checksum:
             return "parameters were added to the model, removed or reshaped"
         kinds, their_kinds = (" and ".join(kind for kind, _ in each) for each in (optimizers, their_optimizers))
@@ -116,7 +116,7 @@ class Layout:
         return [[each.get(id(p), _NOT_IN_OPTIMIZER) for p in self.parameters.values()] for each in numbers]
 
     @cached_property
-    def _terms(self) -> _Terms:
+    def _signature(self) -> _Signature:
         shapes = ascii([(name, list(parameter.shape)) for name, parameter in self.parameters.items()])
         kinds = [type(optimizer).__name__ for optimizer in self.optimizers]
         return zlib.crc32(shapes.encode()), self._flags, list(zip(kinds, self._group_numbers, strict=True))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lightning_swarm.errors import SwarmError, printable
 from lightning_swarm.runtime.watchdog import Watchdog
-from lightning_swarm.training.replica.replica import Team
+from lightning_swarm.training.replica.replica import Replica
 from lightning_swarm.training.state.serialization import as_bytes
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _RESULT, _ERROR, _STILL_WAITING = range(3)
 _STUCK_ADVICE = "It is stuck in its loader, in a hook, or in a collective that the other ranks do not call."
 
 
-class Ranks(Team):
+class DistributedReplica(Replica):
     def __init__(self, watchdog: Watchdog, device: torch.device, timeout: float, first_timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._watchdog = watchdog
@@ -46,7 +46,7 @@ class Ranks(Team):
             probe.item()
         self._listener.start()
 
-    def lead(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         if self.rank:
             while (answer := self._receive(0))[0] == _STILL_WAITING:
                 pass
@@ -81,7 +81,7 @@ class Ranks(Team):
             if self.rank and data.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
 
-    def move_to_leader(self, tensor: Tensor) -> None:
+    def reduce_to_rank_zero(self, tensor: Tensor) -> None:
         with self.collective("the sum of the gradients"):
             dist.reduce(tensor, 0, group=self._control if tensor.is_cpu else None)
         if self.rank:

@@ -9,13 +9,13 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Team:
+class Replica:
     """A team of one. The first methods are collectives: all ranks call them, in the same order."""
 
     rank = 0
     size = 1
 
-    def lead(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Run `action` on the leader alone, and give every rank its result or its error."""
         return action()
 
@@ -25,7 +25,7 @@ class Team:
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         pass
 
-    def move_to_leader(self, tensor: Tensor) -> None:
+    def reduce_to_rank_zero(self, tensor: Tensor) -> None:
         """Leave the sum over the ranks on the leader, and zeros on the others."""
 
     def collective(self, what: str) -> contextlib.AbstractContextManager[None]:

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from lightning_swarm.errors import log
-from lightning_swarm.protocol.member import Offer
+from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import CodecName, Key, Report
 from lightning_swarm.protocol.spec import pack
 from lightning_swarm.training.gradients.accumulator import all_finite
-from lightning_swarm.training.gradients.encoder import Packer
+from lightning_swarm.training.gradients.encoder import VectorEncoder
 from lightning_swarm.training.rounds import RECONCILE, RECONCILE_COPIES, Decision, Rounds
 from lightning_swarm.training.state.serialization import as_bytes
 
@@ -65,7 +65,7 @@ class Reconciler:
         """
         weight, self._samples_before = max(1, samples - self._samples_before), samples
         buffers, derived = _buffers(self._module), _buffers(copies) | dict(copies.named_parameters())
-        self._rounds.team.broadcast([*buffers.values(), *derived.values()])
+        self._rounds.replica.broadcast([*buffers.values(), *derived.values()])
         if self._rounds.peers > 1:
             if not self._compare((step, RECONCILE), buffers, dict(self._module.named_parameters()), weight):
                 self._rounds.give_up_state()
@@ -76,9 +76,11 @@ class Reconciler:
     def _compare(self, key: Key, buffers: dict[str, Tensor], parameters: dict[str, Tensor], weight: int) -> bool:
         """Return False if the swarm has other tensors than these."""
         (step, phase), tensors = key, buffers | parameters
-        terms = pack([sum(tensor.numel() for tensor in tensors.values()), len(tensors)])
-        decision = self._round(key, lambda: Offer(Report(terms, digests=digests([*tensors.values()]))))
-        if decision is None or decision.plan.report.terms != terms:
+        layout_signature = pack([sum(tensor.numel() for tensor in tensors.values()), len(tensors)])
+        decision = self._round(
+            key, lambda: Contribution(Report(layout_signature, digests=digests([*tensors.values()])))
+        )
+        if decision is None or decision.plan.report.layout_signature != layout_signature:
             return decision is None
         differing = [name for name, differs in zip(tensors, decision.plan.report.digests, strict=True) if differs]
         averaged = {name for name in differing if name in buffers and buffers[name].is_floating_point()}
@@ -102,7 +104,7 @@ class Reconciler:
         vector = torch.cat([tensor.flatten().to(torch.float64 if double else torch.float32) for tensor in tensors])
         vector *= weight
         report = Report(b"", vector.numel(), "float64" if double else "float32", sums={"weight": weight})
-        if decision := self._round(key, lambda: Packer(self._rounds, codec).offer(report, vector)):
+        if decision := self._round(key, lambda: VectorEncoder(self._rounds, codec).encode(report, vector)):
             self._rounds.read_result(vector)
             vector /= decision.plan.report.sums["weight"]
             for tensor, values in zip(tensors, vector.split([tensor.numel() for tensor in tensors]), strict=True):
@@ -112,13 +114,13 @@ class Reconciler:
         """Take the values that most peers hold, bit for bit."""
         vector = torch.cat([as_bytes(tensor).cpu() for tensor in tensors])
         report = Report(b"", vector.numel(), "uint8", exclusive=True, note=pack(sum(digests(tensors))))
-        if self._round(key, lambda: Offer(report, vector)):
+        if self._round(key, lambda: Contribution(report, vector)):
             self._rounds.read_result(vector)
             for tensor, data in zip(tensors, vector.split([tensor.nbytes for tensor in tensors]), strict=True):
                 tensor.copy_(data.clone().view(tensor.dtype).view(tensor.shape))
 
-    def _round(self, key: Key, make_offer: Callable[[], Offer]) -> Decision | None:
-        outcome = self._rounds.take_part(key, make_offer)
+    def _round(self, key: Key, make_contribution: Callable[[], Contribution]) -> Decision | None:
+        outcome = self._rounds.run_round(key, make_contribution)
         return outcome if isinstance(outcome, Decision) else None
 
 

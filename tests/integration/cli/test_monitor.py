@@ -10,7 +10,7 @@ from rich.console import Console
 from lightning_swarm.cli.dashboard import Dashboard
 from lightning_swarm.cli.main import main
 from lightning_swarm.protocol.messages import WORK, Head, Plan, Report, tag
-from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, Chronicle
+from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, ProgressTracker
 from lightning_swarm.telemetry.status import Event, Overview, PeerView
 from tests.support.commands import Command, training
 from tests.support.harness import assert_one_model, wait_until
@@ -68,22 +68,22 @@ def plan(steps, samples, loss, **shares):
 
 
 def test_curve_covers_a_long_run_in_bounded_memory_and_forgets_a_lost_history():
-    chronicle = Chronicle()
+    progress = ProgressTracker()
     for step in range(1, 4097):
-        chronicle.note(plan(step, 8 * step, float(step), a=8), step)
-    assert chronicle.curve == [(step, step - 7.5) for step in range(16, 4097, 16)]
-    assert len(chronicle.curve) == MAX_CURVE_POINTS
-    chronicle.note(plan(40, 10**6, 1.0, a=8), 5000)
-    assert (chronicle.curve, chronicle.samples_per_second) == ([(16, 8.5), (32, 24.5), (40, 1.0)], 0)
+        progress.note(plan(step, 8 * step, float(step), a=8), step)
+    assert progress.curve == [(step, step - 7.5) for step in range(16, 4097, 16)]
+    assert len(progress.curve) == MAX_CURVE_POINTS
+    progress.note(plan(40, 10**6, 1.0, a=8), 5000)
+    assert (progress.curve, progress.samples_per_second) == ([(16, 8.5), (32, 24.5), (40, 1.0)], 0)
 
 
 def test_speeds_count_rounds_of_many_steps_and_newcomers_from_their_start():
-    chronicle, samples = Chronicle(), 0
+    progress, samples = ProgressTracker(), 0
     for number in range(1, 31):
         shares = {"old": 300} | ({"new": 100} if number > 28 else {})
-        chronicle.note(plan(25 * number, samples := samples + sum(shares.values()), 1.0, **shares), 2.0 * number)
-    assert [chronicle.speed_of(name) for name in ("old", "new", "absent")] == [150, 50, 0]
-    assert (chronicle.steps_per_second, chronicle.samples_per_second) == (12.5, 160)
+        progress.note(plan(25 * number, samples := samples + sum(shares.values()), 1.0, **shares), 2.0 * number)
+    assert [progress.speed_of(name) for name in ("old", "new", "absent")] == [150, 50, 0]
+    assert (progress.steps_per_second, progress.samples_per_second) == (12.5, 160)
 
 
 @pytest.mark.parametrize("losses", [[], [1.0, 1.0], [math.nan, 3.0, math.inf, -2.0], [1e3, 1.0, 1e-9]])

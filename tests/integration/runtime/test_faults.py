@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from lightning_swarm import SwarmError, SwarmTimeoutError
-from lightning_swarm.exchange.all_reduce import Butterfly
-from lightning_swarm.exchange.runner import Exchanges
+from lightning_swarm.exchange.all_reduce import AllReduce
+from lightning_swarm.exchange.runner import ExchangeRunner
 from lightning_swarm.protocol.messages import Chunk
 from lightning_swarm.runtime.state_transfer import Uploads
 from lightning_swarm.transport.endpoint import Endpoint
@@ -51,14 +51,14 @@ def die():
 
 def die_in_exchange(reduced):
     """Die on the fifth piece of a vector, or of a result, that arrives."""
-    accept, pieces = Butterfly.accept, itertools.count(1)
+    accept, pieces = AllReduce.accept, itertools.count(1)
 
     def faulty(self, sender, chunk, body):
         if chunk.reduced == reduced and next(pieces) == 5:
             die()
         accept(self, sender, chunk, body)
 
-    Butterfly.accept = faulty
+    AllReduce.accept = faulty
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
@@ -128,14 +128,14 @@ def test_late_batch_is_dropped_after_matchmaking_time_and_its_peer_replays(peers
 
 def swallow_pieces(seconds):
     """Lose what arrives of the third exchange, for a while, as a link that has gone bad would."""
-    receive, attempts = Exchanges.receive, {}
+    receive, attempts = ExchangeRunner.receive, {}
 
     async def faulty(self, sender, chunk: Chunk, body):
         attempts.setdefault(chunk.attempt, time.monotonic())
         if len(attempts) < 3 or time.monotonic() > list(attempts.values())[2] + seconds:
             await receive(self, sender, chunk, body)
 
-    Exchanges.receive = faulty
+    ExchangeRunner.receive = faulty
 
 
 @pytest.mark.parametrize("option", ["next_chunk_timeout", "allreduce_timeout"])

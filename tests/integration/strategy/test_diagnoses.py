@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import lightning_swarm.training.data.stream
 from lightning_swarm import DiLoCo, SwarmStrategy
-from lightning_swarm.exchange.all_reduce import Butterfly
+from lightning_swarm.exchange.all_reduce import AllReduce
 from lightning_swarm.strategy.watching import advice, diagnoses, outlook
 from lightning_swarm.strategy.watching.advice import Cost, advise
 from lightning_swarm.training.data.batches import fingerprint
@@ -162,14 +162,14 @@ def test_slow_peer_is_told_what_would_make_it_useful(peers):
 
 def test_waiting_is_measured_and_told_once(peers):
     def slow_link():
-        def start(butterfly, original=Butterfly.start):
+        def start(all_reduce, original=AllReduce.start):
             end = time.monotonic() + 0.05
             while time.monotonic() < end:
                 time.sleep(0.001)
                 yield
-            yield from original(butterfly)
+            yield from original(all_reduce)
 
-        Butterfly.start = start
+        AllReduce.start = start
         advice.MIN_SECONDS = 0.5
 
     wide = Net(lambda model: torch.optim.SGD(model.parameters(), lr=1e-4), width=4096)

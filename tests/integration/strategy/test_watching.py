@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_swarm.runtime.client import Swarm
+from lightning_swarm.runtime.client import SwarmClient
 from lightning_swarm.strategy.terminal import write_above_bars
 from tests.support.harness import Net, hold_for_peers, loader, on, train
 
@@ -49,7 +49,7 @@ def test_long_line_stays_whole_above_a_rich_bar():
 
 def test_joiner_shows_its_download(peers, tmp_path):
     def slow_down_state():
-        serve = Swarm.serve_state
+        serve = SwarmClient.serve_state
 
         def slowly(frames):
             yield next(frames)
@@ -62,7 +62,7 @@ def test_joiner_shows_its_download(peers, tmp_path):
             uploads.frames = lambda *args: slowly(type(uploads).frames(uploads, *args))
             serve(swarm)
 
-        Swarm.serve_state = serve_slowly
+        SwarmClient.serve_state = serve_slowly
 
     def joiner(kind):
         def shown(trainer, model):

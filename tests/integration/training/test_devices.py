@@ -67,8 +67,8 @@ def test_two_devices_beside_one(peers, machine, tmp_path, accelerator, team_is_f
         )
 
     peers_addresses = peers.addresses
-    team, single = machine(lambda: job(2, team_is_first)), peers.run(lambda: job(1, not team_is_first))
-    records = [*team.results(), single.result()]
+    replica, single = machine(lambda: job(2, team_is_first)), peers.run(lambda: job(1, not team_is_first))
+    records = [*replica.results(), single.result()]
     assert [record.extra for record in records] == [0, 1, 0]
     assert_one_model(*(records if team_is_first else records[::-1]))
     assert_matches_replay(records, frozen(Net(everything)), clip=0.5, change=thaw)
@@ -125,8 +125,8 @@ def test_two_devices_beside_one_while_rounds_overlap(peers, machine, accelerator
         ]
 
     addresses = peers.addresses
-    team, single = machine(lambda: job(2)), peers.run(lambda: job(1))
-    for leader, other_rank, other_peer in zip(*team.results(), single.result(), strict=True):
+    replica, single = machine(lambda: job(2)), peers.run(lambda: job(1))
+    for leader, other_rank, other_peer in zip(*replica.results(), single.result(), strict=True):
         assert_one_model(leader, other_rank, other_peer)
         assert all(weights.equal(other_rank.weights[step]) for step, weights in leader.weights.items())
         assert leader.stats.samples > 0 < other_peer.stats.samples
@@ -169,9 +169,9 @@ def test_overflows_skips_changes_manual_optimization_and_resume_reach_every_rank
 def test_sync_batchnorm_stays_within_the_peer(peers, machine):
     swarm = SWARM | {"initial_peers": peers.addresses, "min_peers": 2}
     options = {"swarm": swarm, "accelerator": "cuda", "max_steps": 10}
-    team = machine(lambda: train(Net(norm=True), devices=2, sync_batchnorm=True, **options))
+    replica = machine(lambda: train(Net(norm=True), devices=2, sync_batchnorm=True, **options))
     single = peers.run(lambda: train(Net(norm=True), loader(4), **options))
-    assert_one_model(*team.results(), single.result())
+    assert_one_model(*replica.results(), single.result())
 
 
 @one_device
@@ -196,11 +196,11 @@ def fail():
 @pytest.mark.parametrize("rank", mostly_exhaustive([0, 1], 1))
 def test_rank_that_raises_in_setup_ends_its_peer_with_the_cause(machine, accelerator, rank):
     callbacks = [on_rank(rank, "setup", fail)]
-    team = machine(
+    replica = machine(
         lambda: train(swarm=SWARM, callbacks=callbacks, accelerator=accelerator, devices=2, max_steps=1), "slurm"
     )
-    assert isinstance(team.outcome(rank), KeyError)
-    assert str(team.outcome(1 - rank)) == f"Rank {rank} of this peer has ended with KeyError: 'no such column'"
+    assert isinstance(replica.outcome(rank), KeyError)
+    assert str(replica.outcome(1 - rank)) == f"Rank {rank} of this peer has ended with KeyError: 'no such column'"
 
 
 @two_devices
@@ -215,18 +215,18 @@ def test_rank_that_raises_in_setup_ends_its_peer_with_the_cause(machine, acceler
 def test_swarm_goes_on_when_a_rank_dies(peers, machine, accelerator, fault, cause):
     options = {"swarm": SWARM | {"initial_peers": peers.addresses}, "accelerator": accelerator, "max_steps": 20}
     callbacks = [on_rank(1, "on_train_batch_start", fault, step=5)]
-    team = machine(lambda: train(callbacks=callbacks, devices=2, **options), "slurm", SWARM_STARTING_PEERS="2")
+    replica = machine(lambda: train(callbacks=callbacks, devices=2, **options), "slurm", SWARM_STARTING_PEERS="2")
     single = peers.run(lambda: train(Net(pause=0.01), **options), SWARM_STARTING_PEERS="2").result()
-    assert isinstance(team.outcome(0), SwarmError)
-    assert re.search(cause, str(team.outcome(0)))
+    assert isinstance(replica.outcome(0), SwarmError)
+    assert re.search(cause, str(replica.outcome(0)))
     assert (single.end, single.said("said goodbye")) == (20, True)
 
 
 @two_devices
 def test_sigterm_ends_every_rank(machine, accelerator):
     callbacks = [on_rank(0, "on_after_backward", lambda: os.kill(os.getpid(), signal.SIGTERM), step=3)]
-    team = machine(lambda: train(swarm=SWARM, callbacks=callbacks, accelerator=accelerator, devices=2, max_steps=9))
-    assert [type(team.outcome(rank)).__name__ for rank in range(2)] == ["SIGTERMException"] * 2
+    replica = machine(lambda: train(swarm=SWARM, callbacks=callbacks, accelerator=accelerator, devices=2, max_steps=9))
+    assert [type(replica.outcome(rank)).__name__ for rank in range(2)] == ["SIGTERMException"] * 2
 
 
 class Silent(IterableDataset):
@@ -262,9 +262,9 @@ def test_stuck_rank_is_named_and_ended(machine, tmp_path):
         sys.modules["lightning_swarm.runtime.watchdog"].GRACE_SECONDS = 4
         train(swarm=swarm, callbacks=callbacks, devices=2, max_steps=5)
 
-    team = machine(job, "slurm", TMPDIR=str(tmp_path))
-    assert re.search("waiting for rank 1 of this peer. It is stuck", str(team.outcome(0)))
-    assert "Swarm: waiting for rank 1 of this peer (5 s so far)" in team.log.read_text()
+    replica = machine(job, "slurm", TMPDIR=str(tmp_path))
+    assert re.search("waiting for rank 1 of this peer. It is stuck", str(replica.outcome(0)))
+    assert "Swarm: waiting for rank 1 of this peer (5 s so far)" in replica.log.read_text()
     assert any("post_backward" in file.read_text() for file in tmp_path.glob("lightning-swarm-stacks-*"))
 
 
@@ -273,6 +273,6 @@ def test_rank_that_never_starts_is_explained(machine, tmp_path):
         sys.modules["lightning_swarm.runtime.watchdog"].GRACE_SECONDS = 1
         train(swarm=SWARM | {"network": {"rank_timeout": 1}}, devices=2, max_steps=1)
 
-    team = machine(job, LOCAL_RANK="0", TMPDIR=str(tmp_path))
-    assert team.processes[0].wait(60) == 1
-    assert re.search(r"form a process group.*This process has LOCAL_RANK=0.*rank_timeout", team.log.read_text())
+    replica = machine(job, LOCAL_RANK="0", TMPDIR=str(tmp_path))
+    assert replica.processes[0].wait(60) == 1
+    assert re.search(r"form a process group.*This process has LOCAL_RANK=0.*rank_timeout", replica.log.read_text())

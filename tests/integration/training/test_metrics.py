@@ -140,8 +140,8 @@ def test_every_device_of_a_peer_is_pooled(peers):
         return train(swarm=swarm, devices=devices, **part(first, last), **COMMON)
 
     with socket.create_server(("127.0.0.1", 0)) as free:
-        team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "NODE_RANK": "0"}
-    processes = [peers.run(partial(job, 0, 100, 2), LOCAL_RANK=rank, **team) for rank in "01"]
+        replica = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "NODE_RANK": "0"}
+    processes = [peers.run(partial(job, 0, 100, 2), LOCAL_RANK=rank, **replica) for rank in "01"]
     for process in [*processes, peers.run(partial(job, 100, 130, 1))]:
         record = process.result()
         assert held_out(record) == pytest.approx(expected(range(130)))

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_swarm.exchange import all_reduce as butterfly
-from lightning_swarm.exchange.all_reduce import Butterfly, FalseValuesError
+from lightning_swarm.exchange import all_reduce
+from lightning_swarm.exchange.all_reduce import AllReduce, FalseValuesError
 from lightning_swarm.exchange.codecs import CODECS
 from lightning_swarm.protocol.member import StartExchange
 from lightning_swarm.protocol.messages import Chunk, Head, Report, decode
@@ -70,9 +70,9 @@ def exchange(codec, size, vectors, norms, reducers, members, choose):
         return lambda to, frames: in_flight.extend((name, to, header, bytearray(body)) for header, body in frames)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(butterfly, "CHUNK_BYTES", 4096)
+        patch.setattr(all_reduce, "CHUNK_BYTES", 4096)
         parts = {
-            name: Butterfly(name, StartExchange("a", report, norms, reducers, members, vectors.get(name)), sender(name))
+            name: AllReduce(name, StartExchange("a", report, norms, reducers, members, vectors.get(name)), sender(name))
             for name in members
         }
     for part in parts.values():
@@ -116,7 +116,7 @@ def test_with_error_feedback_everything_arrives_in_the_end(name):
 
 def one_of_two():
     start = StartExchange("a", Report(size=8, norm=2.0), {"a": 1.0, "b": 1.0}, ["a", "b"], ["a", "b"], torch.zeros(8))
-    return Butterfly("a", start, lambda *_: None)
+    return AllReduce("a", start, lambda *_: None)
 
 
 @pytest.mark.parametrize(
