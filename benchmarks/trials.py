@@ -13,9 +13,9 @@ from torch.nn.utils import parameters_to_vector
 
 from benchmarks.tasks import TASKS, Task, loss_of
 from lightning_swarm.exchange.codecs import CODECS
-from lightning_swarm.training.algorithms.outer_step import SPARSE_FADE, choose_rates
+from lightning_swarm.exchange.compressors import COMPRESSIONS
+from lightning_swarm.training.algorithms.outer_step import choose_rates
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
-from lightning_swarm.training.gradients.error_feedback import ErrorFeedback
 
 # The part of a round that passes before its merge arrives.
 _TRAVEL = 0.5
@@ -43,10 +43,12 @@ class Peer:
     def __init__(self, task: Task, trial: Trial, model: nn.Module, share: float, seed: int) -> None:
         self.model, self.share = copy.deepcopy(model), share
         self.parameters = list(self.model.parameters())
-        self.shared = SharedWeights(self.model, on_host=False)
+        self.shared = SharedWeights(self.model, vectors_on_host=False)
         self.optimizer, self.scheduler = task.optimizer(self.model, trial.steps, trial.lr_factor)
         self.batches = task.batches(round(share * task.target), seed)
-        self.feedback = ErrorFeedback(CODECS[trial.compression]) if trial.compression else None
+        if trial.compression:
+            shapes = [each.shape for each in self.parameters]
+            self.compressor = COMPRESSIONS[trial.compression].new_compressor(shapes, self.parameters[0].detach())
 
     def gradient(self) -> Tensor:
         return parameters_to_vector(torch.autograd.grad(loss_of(self.model, next(self.batches)), self.parameters))
@@ -67,12 +69,10 @@ def exchange(peers: list[Peer], vectors: list[Tensor], compression: str | None) 
         return sum(weighted)
     codec, total = CODECS[compression], 0
     for peer, vector in zip(peers, weighted, strict=True):
-        if compression == "sparse":
-            peer.feedback.residual.mul_(SPARSE_FADE)
-        peer.feedback.commit(vector, rows := peer.feedback.encode(vector))
+        peer.compressor.commit(vector, rows := peer.compressor.encode(vector)[0])
         total += codec.decode(rows)
     result = codec.for_sums.decode(codec.for_sums.encode(total))
-    peers[0].feedback.add(0, total - result)
+    peers[0].compressor.add_reducer_error(0, total - result)
     return result[: len(vectors[0])]
 
 

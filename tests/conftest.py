@@ -10,6 +10,7 @@ from lightning_swarm.transport.seed import seed_node
 from tests.support.addresses import node  # noqa: F401
 from tests.support.harness import Peers
 from tests.support.machines import machine  # noqa: F401
+from tests.support.simulated_gpu import gpu  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

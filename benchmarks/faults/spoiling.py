@@ -10,7 +10,7 @@ from lightning_swarm.training.gradients.encoder import VectorEncoder
 
 def spoil(factor: float = 1.0, lie: bool = False, **fields: object) -> None:
     """Scale each update after the peer's own checks. With `lie`, it declares the length that the update had."""
-    contribution = VectorEncoder.contribution
+    contribution = VectorEncoder.encode
 
     def faulty(self: VectorEncoder, report: Any, vector: Any, **options: Any) -> Contribution:
         if vector is None:
@@ -21,4 +21,4 @@ def spoil(factor: float = 1.0, lie: bool = False, **fields: object) -> None:
         )
         return Contribution(replace((honest if lie else spoilt).report, **fields), spoilt.vector)
 
-    VectorEncoder.contribution = faulty
+    VectorEncoder.encode = faulty

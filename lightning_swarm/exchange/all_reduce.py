@@ -9,7 +9,6 @@ import torch
 
 from lightning_swarm.exchange.codecs import CODECS, Codec, result_bytes
 from lightning_swarm.exchange.norms import norm_of
-from lightning_swarm.exchange.staging import to_host
 from lightning_swarm.protocol.member import StartExchange
 from lightning_swarm.protocol.messages import Chunk, encode
 from lightning_swarm.transport.stream import BadFrameError, Frame
@@ -142,7 +141,7 @@ class AllReduce:
         return self._sums[(start - self._first) * self._block : (end - self._first) * self._block]
 
     def _own_rows(self, start: int, end: int) -> np.ndarray:
-        return to_host(torch.as_tensor(self._own[start:end]), copy=False)
+        return np.asarray(self._own[start:end])
 
     def _own_values(self, start: int, end: int) -> np.ndarray:
         return self._decode(self._own_rows(start, end), self._codec)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from lightning_swarm.protocol.messages import Report
 
 # Pieces that stay in a CPU's cache, and that bound the temporary memory on a GPU.
-_PIECE_VALUES = {True: 1 << 17, False: 1 << 24}
+_PIECE_VALUES = {True: 1 << 17, False: 1 << 22}
 _SCALE_BYTES = 2
 _SMALLEST_SCALE = 2.0**-126
 

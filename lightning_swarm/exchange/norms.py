@@ -9,9 +9,9 @@ _PIECE_VALUES = 1 << 24
 
 
 def norm_of(vector: Tensor) -> float:
-    """Finite if all values are. A diverging run has gradients whose squares overflow fp32."""
+    """Return the L2 norm. It is finite if all values are, even if their squares overflow fp32."""
     for dtype in (vector.dtype, torch.float64):
         pieces = (piece.to(dtype) for piece in vector.split(_PIECE_VALUES))
-        if math.isfinite(squares := sum(torch.dot(piece, piece).item() for piece in pieces)):
+        if math.isfinite(squares := sum(torch.stack([torch.dot(piece, piece) for piece in pieces]).tolist())):
             break
     return math.sqrt(squares)

@@ -37,7 +37,7 @@ class Fit:
         self.clock = clock
         self.loops = Loops(trainer)
         self.optimization = Optimization(self.loops, settings)
-        self.shared = SharedWeights(trainer.lightning_module, on_host=settings.optimizer.offload_optimizer)
+        self.shared = SharedWeights(trainer.lightning_module, vectors_on_host=settings.optimizer.offload_optimizer)
         self.patches = Patches()
         self.resumed = False
         self.has_data = False
@@ -73,7 +73,7 @@ class Fit:
         model = self._trainer.lightning_module
         modules = activations.select(model, self.settings.memory.activation_checkpointing)
         for module in modules:
-            self.patches.set(module, "forward", partial(activations.recomputing_forward, module, module.forward))
+            self.patches.set(module, "forward", activations.checkpointed_forward(module))
         for module in model.modules() if modules else ():
             # A transformers model would otherwise append to its cache of keys again in the second pass.
             if getattr(getattr(module, "config", None), "use_cache", False):

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch.optim import Optimizer
 
 from lightning_swarm.patches import Patches
-from lightning_swarm.training.algorithms.exact import Call
+from lightning_swarm.training.gradients.collector import Call
 
 _SCHEDULER = "scheduler"
 

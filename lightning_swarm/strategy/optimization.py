@@ -216,8 +216,7 @@ class Optimization:
 
     def _load_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         with on_host(optimizer, for_update=False) if self._offload else contextlib.nullcontext():
-            optimizer.load_state_dict(state)
-            eight_bit.page_again(optimizer)
+            blueprint.load_state_dict(optimizer, state)
 
     def _convert_new_optimizers(self, state_format: str) -> None:
         self._loops.refresh_optimizer_wrappers()

@@ -138,7 +138,7 @@ class Run:
         while True:
             if self._rounds.outdated:
                 self._jump()
-            if not steps.optimizer.started:
+            if not steps.gradients.started:
                 fit.loops.rewind_to(fit.clock)
                 self._log_every_n_steps = self._trainer.log_every_n_steps
                 fit.optimization.make_planned_changes(fit.optimization.plan.due(fit.clock.step, fit.clock.epoch))

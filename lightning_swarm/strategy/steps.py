@@ -22,7 +22,7 @@ from lightning_swarm.strategy.snapshots import callback_models
 from lightning_swarm.training.algorithms.delayed import DelayedAlgorithm
 from lightning_swarm.training.algorithms.diloco import DiLoCoAlgorithm
 from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Recipe, Update
-from lightning_swarm.training.gradients.batch_counter import NOT_FINITE
+from lightning_swarm.training.gradients.collector import BatchOutcome, GradientCollector
 from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.metrics.means import LOSS
 from lightning_swarm.training.optim.layout import Layout
@@ -43,8 +43,15 @@ class Steps:
             raise SwarmError(
                 "reuse_grad_buffers cannot work with manual optimization, where zero_grad would clear the sum."
             )
-        self.optimizer = _make_optimizer(fit, rounds, scaling)
         self.reconciler = Reconciler(trainer.lightning_module, rounds, settings.state_codec)
+        self.gradients = GradientCollector(
+            fit.replica,
+            scaling,
+            settings.target_batch_size,
+            in_place=settings.optimizer.reuse_grad_buffers,
+            on_overflow=self.reconciler.rescue_buffers,
+        )
+        self.optimizer = _make_optimizer(fit, rounds, self.gradients)
         self.logged = LoggedValues(trainer, patches)
         self.stepped = True
         """False from the first batch of a step until its update."""
@@ -58,7 +65,7 @@ class Steps:
         self._batch_began = 0.0
         self._guards = patches.enter_context(contextlib.ExitStack())
         patches.callback(self._deferred.release)
-        patches.callback(self.optimizer.release)
+        patches.callback(self.gradients.release)
         patches.set(trainer.precision_plugin, "optimizer_step", self._optimizer_step)
         patches.set(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
         patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
@@ -81,7 +88,7 @@ class Steps:
         """Stands in for Lightning's handling of a batch. `train` runs `training_step` and its backward pass."""
         optimization, outputs = self._fit.optimization, None
         status: Update | RoundStatus = RoundStatus.MORE
-        if not self.optimizer.started:
+        if not self.gradients.started:
             self._use(optimization.begin_step())
             asked = time.perf_counter()
             status = self._poll()
@@ -103,35 +110,29 @@ class Steps:
         return outputs or {}
 
     def _use(self, layout: Layout) -> None:
-        if layout is not getattr(self.optimizer, "layout", None):
-            self.optimizer.use(layout)
+        if layout is not getattr(self.gradients, "layout", None):
+            self.gradients.use(layout)
             self._guards.close()
             for optimizer in layout.optimizers:
                 self._guards.enter_context(optimizer.register_step_pre_hook(self._refuse_local_step))
 
     def _train(self, train: Callable[[], Outputs]) -> Outputs:
-        optimizer, size = self.optimizer, self._fit.stream.size
+        gradients = self.gradients
         if not self._automatic:
             self._deferred.hold_schedulers()
         with self._fit.optimization.as_at_last_refresh():
-            optimizer.begin_batch(size)
+            gradients.begin_batch(self._fit.stream.size)
             outputs = train()
-            if self._automatic and not optimizer.started:
+            if self._automatic and not gradients.started:
                 self._use(self._fit.optimization.begin_step())  # training_step may have made a change itself.
             skipped = self._automatic and not outputs
             if self._automatic and not skipped:
-                optimizer.collect(optimizer.layout.optimizers[0])
-            not_finite = optimizer.batch_counter.dropped[NOT_FINITE]
-            kept = optimizer.finish_batch(size, time.perf_counter() - self._batch_began, skipped=skipped)
-        if optimizer.batch_counter.dropped[NOT_FINITE] > not_finite:
-            self.reconciler.rescue_buffers()
-        logged = list(self.logged.take_step_values())
-        if kept:
-            optimizer.calls = list(self._deferred.calls)
-            for name, value, is_mean in logged:
-                optimizer.means.add(name, value, size if is_mean else None)
+                gradients.collect(gradients.layout.optimizers[0])
+            values = list(self.logged.take_step_values())
             if isinstance(loss := outputs.get("loss"), Tensor) and loss.numel() == 1:
-                optimizer.means.add(LOSS, loss.detach() if loss.requires_grad else loss, size)
+                values.append((LOSS, loss.detach() if loss.requires_grad else loss, True))
+            outcome = BatchOutcome(skipped=skipped, values=values, calls=list(self._deferred.calls))
+            gradients.finish_batch(outcome, lambda: time.perf_counter() - self._batch_began)
         return outputs
 
     def _poll(self) -> Update | RoundStatus:
@@ -185,7 +186,7 @@ class Steps:
         fit.loops.set_global_step(fit.clock.step)
         if update.reconcile:
             self.reconciler.reconcile(
-                fit.clock.step, self.optimizer.batch_counter.merged_samples, callback_models(self._trainer)
+                fit.clock.step, self.gradients.counter.merged_samples, callback_models(self._trainer)
             )
         if fit.settings.verbose and rounds.replica.rank == 0 and plan and plan.head.samples != before:
             log.info(
@@ -207,7 +208,7 @@ class Steps:
         if self._automatic or self.stepped:
             self._refuse_local_step(optimizer)
         result = closure()
-        self.optimizer.collect(optimizer)
+        self.gradients.collect(optimizer)
         return result
 
     def _clip_gradients(
@@ -227,22 +228,21 @@ class Steps:
             )
 
     def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if not self.optimizer.started:
+        if not self.gradients.started:
             self._fit.optimization.refresh()
         with self._fit.optimization.as_at_last_refresh(), self._deferred.released(), self.agreed_weights():
             save(*args, **kwargs)
 
 
-def _make_optimizer(fit: Fit, rounds: Rounds, scaling: LossScaling) -> ExactAlgorithm:
+def _make_optimizer(fit: Fit, rounds: Rounds, gradients: GradientCollector) -> ExactAlgorithm:
     settings = fit.settings
     recipe = Recipe(
         target_batch_size=settings.target_batch_size,
         codec=settings.grad_codec,
         reconcile_every=settings.optimizer.average_state_every,
-        in_place=settings.optimizer.reuse_grad_buffers,
     )
     if settings.algorithm:
-        return DiLoCoAlgorithm(rounds, scaling, recipe, settings.algorithm.recipe, fit.shared)
+        return DiLoCoAlgorithm(rounds, gradients, recipe, settings.algorithm.recipe, fit.shared)
     if settings.optimizer.delayed:
-        return DelayedAlgorithm(rounds, scaling, recipe, first_step=0)
-    return ExactAlgorithm(rounds, scaling, recipe)
+        return DelayedAlgorithm(rounds, gradients, recipe, first_step=0)
+    return ExactAlgorithm(rounds, gradients, recipe)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -128,7 +129,7 @@ class SwarmStrategy(DDPStrategy):
         )
         self._clock = Clock()
         self._identity = Identity()
-        self._replica = Replica()
+        self._replica = Replica(torch.device("cpu"))
         self._watchdog: Watchdog | None = None
         self._fit: Fit | None = None
         self._run: Run | None = None
@@ -171,6 +172,7 @@ class SwarmStrategy(DDPStrategy):
     @override
     def setup_distributed(self) -> None:
         self._watchdog = Watchdog(self.settings.network.wait_timeout)
+        self._replica = Replica(self.root_device)
         if self.world_size > 1:
             start, network = super().setup_distributed, self.settings.network
             self._replica = form_replica(start, self._watchdog, network, self.root_device, self.num_nodes)
@@ -238,7 +240,7 @@ class SwarmStrategy(DDPStrategy):
             self._fit.patches.close()
         if self._watchdog:
             self._watchdog.stop()
-        replica, self._replica, self._watchdog = self._replica, Replica(), None
+        replica, self._replica, self._watchdog = self._replica, Replica(self.root_device), None
         replica.close()
         super().teardown()
 

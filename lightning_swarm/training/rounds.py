@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lightning_swarm.exchange.codecs import CODECS
-from lightning_swarm.exchange.staging import copy_in_pieces
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, StandingQuota, tag
 from lightning_swarm.protocol.round_log import Entry
@@ -98,7 +97,7 @@ class Rounds:
             if codec := CODECS.get(entry.plan.report.codec):
                 codec.for_sums.decode_into(vector, data.view(-1, codec.for_sums.row_bytes))
             else:
-                copy_in_pieces(vector, data.view(vector.dtype))
+                vector.copy_(data.view(vector.dtype))
         self.replica.broadcast([vector])
         return entry.leftover if entry else None
 

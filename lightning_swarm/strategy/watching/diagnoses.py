@@ -23,7 +23,7 @@ class Diagnoses:
     def __init__(self, fit: Fit, steps: Steps) -> None:
         self._fit = fit
         self._optimizer = steps.optimizer
-        self._batch_counter = steps.optimizer.batch_counter
+        self._batch_counter = steps.gradients.counter
         self._told: set[str] = set()
         self._batches = self._overflows = self._zero_rate_steps = self._merges = 0
         self._weights: tuple[int, list[int]] | None = None

@@ -51,7 +51,7 @@ class StatsCollector:
 
     @property
     def step_samples(self) -> int:
-        swarm, own = self._rounds.swarm, self._steps.optimizer.batch_counter.samples
+        swarm, own = self._rounds.swarm, self._steps.gradients.expected_samples
         target = part = self._fit.settings.target_batch_size
         if swarm.connected and self.peers > 1:
             member = swarm.peer.node.member
@@ -73,7 +73,7 @@ class StatsCollector:
         return merged
 
     def read(self) -> SwarmStats:
-        swarm, clock, batch_counter = self._rounds.swarm, self._fit.clock, self._steps.optimizer.batch_counter
+        swarm, clock, batch_counter = self._rounds.swarm, self._fit.clock, self._steps.gradients.counter
         peer, merge = swarm.peer if swarm.connected else None, self._rounds.last_merge
         # The first merge includes the start-up, so it counts only until there is a second.
         recent = self.at_last_merge.since(self._merges[0] if len(self._merges) > 1 else self._start)
@@ -107,5 +107,5 @@ class StatsCollector:
         return {f"swarm/{name}": value for name, value in values.items() if value is not None}
 
     def _totals(self) -> Totals:
-        clock, own = self._fit.clock, self._steps.optimizer.batch_counter.merged_samples
+        clock, own = self._fit.clock, self._steps.gradients.counter.merged_samples
         return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.swarm.waiter.seconds_waited)

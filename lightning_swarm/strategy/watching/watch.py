@@ -61,7 +61,7 @@ class Watch:
 
     def before_batch(self) -> None:
         if self._speaks:
-            self._duplicates.before_batch(self._steps.optimizer.means, self._rounds.peers)
+            self._duplicates.before_batch(self._steps.gradients.means, self._rounds.peers)
 
     def after_batch(self) -> None:
         stepped = self._steps.stepped
@@ -70,7 +70,7 @@ class Watch:
             return
         self._diagnoses.after_batch()
         if not self._outlook.told:
-            self._outlook.after_batch(self._steps.optimizer.batch_counter.pace, stepped=stepped)
+            self._outlook.after_batch(self._steps.gradients.counter.pace, stepped=stepped)
         if stepped:
             self._after_update(merged=merged)
 

@@ -68,7 +68,7 @@ class DelayedAlgorithm(OverlappedAlgorithm):
                 impose_rates(optimizers, read_note(self._pending.contribution.report)[0])
                 self._impose_rates(outcome)
             impose_rates(optimizers, read_note(report)[0])
-            self._encoder.read_result(self._accumulator.vector)
+            self._encoder.read_result(self._vector)
             self._step_optimizers(self._read(report), step)
             impose_rates(optimizers, present)
         self._close_submission(drop_reason(outcome))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch.nn import Parameter
 
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.protocol.messages import CodecName, Report
@@ -12,13 +11,13 @@ from lightning_swarm.protocol.reports import add_sums
 from lightning_swarm.protocol.spec import pack, unpack
 from lightning_swarm.runtime.client import RoundStatus
 from lightning_swarm.training.algorithms.exact import Recipe, Step, Update, drop_reason, read_note
-from lightning_swarm.training.algorithms.outer_step import SPARSE_FADE, OuterRates, choose_rates
+from lightning_swarm.training.algorithms.outer_step import OuterRates, choose_rates
 from lightning_swarm.training.algorithms.overlapped import OverlappedAlgorithm
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
-from lightning_swarm.training.gradients.accumulator import all_finite
+from lightning_swarm.training.gradients.accumulator import find_overflow
 from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, Work
+from lightning_swarm.training.gradients.collector import GradientCollector
 from lightning_swarm.training.gradients.encoder import VectorEncoder
-from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.metrics.means import read_means
 from lightning_swarm.training.optim.rates import Rates
 from lightning_swarm.training.rounds import Decision, Rounds
@@ -37,15 +36,13 @@ class MergeRecipe:
 
 class DiLoCoAlgorithm(OverlappedAlgorithm):
     def __init__(
-        self, rounds: Rounds, scaling: LossScaling, recipe: Recipe, merges: MergeRecipe, shared: SharedWeights
+        self, rounds: Rounds, gradients: GradientCollector, recipe: Recipe, merges: MergeRecipe, shared: SharedWeights
     ) -> None:
-        super().__init__(rounds, scaling, recipe, merges.first_step)
+        super().__init__(rounds, gradients, recipe, merges.first_step)
         rounds.absorb = self._absorb
         self._merges = merges
         self._shared = shared
         self._differences = VectorEncoder(rounds, merges.codec)
-        self._covered: list[Parameter] = []
-        """The parameters of the last difference."""
         self._metrics: dict[str, float] = {}
         self._drifted = False
         self._diverged_rounds = 0
@@ -54,12 +51,12 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
         if self._pending:
             self._collect(wait=True)
         alone = self._rounds.alone
-        self.batch_counter.account(self._work, None if alone else LATE, quietly=True)
+        self._counter.account(self._work, None if alone else LATE, quietly=True)
         self._begin_round()
         self._shared.settle(keep_own=alone)
 
     def discard(self) -> None:
-        self._differences.forget()
+        self._differences.reset()
         self._shared.settle()
         super().discard()
 
@@ -70,6 +67,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
 
     def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
         self._shared.track(parameter for each in self.layout.trained for parameter in each)
+        self._encoder.reset()  # It served the warm-up.
         self.settled = False
         if self._pending:
             self._collect(wait=False)
@@ -88,7 +86,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
 
     def _apply_overlapped(self, update: Update, step: Step) -> None:
         if update.report.samples:
-            self._rounds.replica.broadcast([self._accumulator.vector])
+            self._rounds.replica.broadcast([self._vector])
             self._step_optimizers(update, step)
         self._end_step()
         self._steps += 1
@@ -113,19 +111,16 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
 
     def _send_difference(self, last: Report) -> None:
         covered, flags = self._shared.moved()
-        if list(map(id, covered)) != list(map(id, self._covered)):
-            self._differences.forget()
-        self._covered, digest = covered, self._shared.digest(covered)
+        self._differences.cover(covered)
+        digest = self._shared.digest(covered)
         vector = self._shared.take_difference(covered, getattr(torch, last.dtype))
-        self._diverged_rounds = 0 if all_finite([vector]) else self._diverged_rounds + 1
+        self._diverged_rounds = self._diverged_rounds + 1 if find_overflow([vector], vector.device) else 0
         if self._diverged_rounds:
             self._recover_from_divergence()
         samples, note = self._work.samples, pack((read_note(last)[0], self._steps))
         report = Report(
             last.layout_signature, len(vector), last.dtype, False, samples, flags, self._sums, [digest], note
         )
-        if self._merges.codec == "sparse":
-            self._differences.fade(SPARSE_FADE)
         weighted = vector.mul_(samples / self._unit) if samples else None
         self._submit(self._differences.encode(report, weighted, final=True))
 
@@ -135,7 +130,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
                 f"This peer's weights have become not finite in {self._diverged_rounds} rounds in a row. "
                 "Lower the learning rate or DiLoCo's sync_every, or set gradient_clip_val."
             )
-        self.batch_counter.account(self._work, NOT_FINITE)
+        self._counter.account(self._work, NOT_FINITE)
         self._work, self._sums = Work(), {}
         self._shared.rebase(keep=0.0)
         for optimizer in self.layout.optimizers:
@@ -166,7 +161,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
         rates, steps = unpack(report.note, tuple[Rates, int])
         outer = self._outer_rates(decision, steps)
         if own and decision.refused:
-            self._differences.forget()
+            self._differences.reset()
             outer = replace(outer, keep=0.0)
         if report.size:
             mean = self._shared.new_vector(covered, getattr(torch, report.dtype))

@@ -4,28 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_swarm.errors import SwarmError, SwarmMismatchError, log
+from lightning_swarm.errors import SwarmMismatchError, log
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, CodecName, Report, VectorType
 from lightning_swarm.protocol.reports import merge
 from lightning_swarm.protocol.spec import pack, unpack
 from lightning_swarm.runtime.client import Rejection, RoundStatus
-from lightning_swarm.training.gradients.accumulator import Accumulator, InPlaceAccumulator, all_finite
-from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, OUTDATED, REFUSED, BatchCounter
+from lightning_swarm.training.gradients.batch_counter import LATE, OUTDATED, REFUSED
+from lightning_swarm.training.gradients.collector import Call, GradientCollector
 from lightning_swarm.training.gradients.encoder import VectorEncoder
-from lightning_swarm.training.gradients.scaling import LossScaling
-from lightning_swarm.training.metrics.means import Means, read_means
+from lightning_swarm.training.metrics.means import read_means
 from lightning_swarm.training.optim.layout import Layout
 from lightning_swarm.training.optim.rates import Rates, impose_rates, read_rates
 from lightning_swarm.training.rounds import Decision, Rounds
-
-Call = tuple[str, int, list[int | float]]
-"""Something that a manual `training_step` asked for, which has to happen once, with the step."""
 
 
 @dataclass(frozen=True)
@@ -47,89 +42,34 @@ class Recipe:
     target_batch_size: int
     codec: CodecName
     reconcile_every: int
-    in_place: bool
 
 
 class ExactAlgorithm:
     """The exact algorithm, in which each step waits for its round."""
 
-    layout: Layout
-
-    def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe) -> None:
-        self.batch_counter = BatchCounter()
-        self.means = Means()
-        self.calls: list[Call] = []
-        self.started = False
-        """Whether this peer has run a batch for the open step."""
+    def __init__(self, rounds: Rounds, gradients: GradientCollector, recipe: Recipe) -> None:
         self.settled = True
         """Whether this peer has the weights of the swarm's current step, and no round under way."""
         self._rounds = rounds
-        self._scaling = scaling
+        self._gradients = gradients
+        self._counter = gradients.counter
         self._target = recipe.target_batch_size
         self._reconcile_every = recipe.reconcile_every
         self._encoder = VectorEncoder(rounds, recipe.codec)
-        self._in_place = recipe.in_place
-        self._accumulator = Accumulator([])
-        self._collected: list[tuple[int, list[Tensor | None], float]] = []
-        self._weights: dict[str, float] = {}
         self._told_of_rates = False
 
-    def use(self, layout: Layout) -> None:
-        self.layout = layout
-        if not self._accumulator.serves(layout.trained):
-            assert not self.batch_counter.samples
-            self.release()  # The old one goes first, so that there are never two.
-            self._encoder.forget()
-            dtypes = {parameter.dtype for parameter in layout.trained[0]}
-            in_place = self._in_place and dtypes in ({torch.float32}, {torch.float64})
-            self._accumulator = (InPlaceAccumulator if in_place else Accumulator)(layout.trained)
+    @property
+    def layout(self) -> Layout:
+        return self._gradients.layout
 
-    def release(self) -> None:
-        self._accumulator.release()
-        self._accumulator = Accumulator([])
-
-    def begin_batch(self, size: int) -> None:
-        if self._in_place:
-            self._accumulator.begin_batch(self._scaling.factor * size / self._target)
-
-    def collect(self, optimizer: Optimizer) -> None:
-        """Take an optimizer's gradients. They count only once the whole batch has turned out finite."""
-        if optimizer not in self.layout.optimizers:
-            raise SwarmError(
-                "training_step stepped an optimizer that was not in trainer.optimizers when the batch began. "
-                "Replace optimizers in a hook such as on_train_batch_start."
-            )
-        index = self.layout.optimizers.index(optimizer)
-        self._collected.append((index, self._accumulator.take_gradients(index), self._scaling.take_factor(optimizer)))
-
-    def finish_batch(self, size: int, seconds: float, *, skipped: bool) -> bool:
-        """Return whether the batch is kept."""
-        collected, self._collected = self._collected, []
-        gradients = [gradient for _, each, _ in collected for gradient in each if gradient is not None]
-        finite = all_finite(gradients)
-        if gradients:
-            self._scaling.update(finite)
-        kept = finite and not skipped
-        for index, each, factor in collected if kept else ():
-            # Dividing by the target now saves a pass over the result whenever the step hits it exactly.
-            self._accumulator.add(index, each, factor * size / self._target)
-            self._weights[str(index)] = self._weights.get(str(index), 0) + size
-        for parameter in self.layout.trained[0] if skipped else ():
-            parameter.grad = None
-        for parameter in self.layout.untrained:
-            parameter.grad = None
-        outcomes = self._rounds.replica.gather(size * kept if finite else None)
-        self.batch_counter.count(outcomes, size, seconds, overflow_expected=self._scaling.active)
-        self.started = True
-        if None in outcomes and isinstance(self._accumulator, InPlaceAccumulator):
-            self._close_step(NOT_FINITE)
-            self.started, kept = True, False
-        return kept
+    @property
+    def _vector(self) -> Tensor:
+        return self._gradients.accumulator.vector
 
     def wants_more(self, step: int) -> bool:
         rounds = self._rounds
         return rounds.replica.on_rank_zero(
-            lambda: rounds.swarm.plainly_wants_more((step, WORK), self.batch_counter.samples)
+            lambda: rounds.swarm.plainly_wants_more((step, WORK), self._gradients.expected_samples)
         )
 
     def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
@@ -141,14 +81,13 @@ class ExactAlgorithm:
         def contribution() -> Contribution:
             return self._contribution(self._report(self._reconciles_after(step, at_milestone)))
 
+        self._gradients.await_batches()
         with self._rounds.serving():
-            outcome = self._rounds.run_round(
-                (step, WORK), contribution, self.batch_counter.samples, self.batch_counter.pace
-            )
+            outcome = self._rounds.run_round((step, WORK), contribution, self._counter.samples, self._counter.pace)
         if outcome is RoundStatus.MORE:
             return outcome
         if not isinstance(outcome, Decision) or outcome.plan.report.layout_signature != self.layout.signature:
-            return self._handle_layout_mismatch(step, self.layout, outcome, saw_changes=self.started)
+            return self._handle_layout_mismatch(step, self.layout, outcome, saw_changes=self._gradients.started)
         update = self._read(outcome.plan.report)
         self._impose_rates(outcome)
         return update
@@ -158,61 +97,57 @@ class ExactAlgorithm:
         decision = self._rounds.last_merge
         assert decision is not None
         if decision.merged:
-            self._encoder.commit(self._accumulator.vector)
-        self._encoder.read_result(self._accumulator.vector)
+            self._encoder.commit(self._vector)
+        self._encoder.read_result(self._vector)
         self._step_optimizers(update, step)
-        self._close_step(drop_reason(decision))
+        self._gradients.close_step(drop_reason(decision))
         return True
 
     def leave(self) -> None:
         """An epoch ends here. If that is between two milestones, so does training."""
 
     def discard(self) -> None:
-        self._encoder.forget()
-        self._close_step(OUTDATED)
-
-    def _close_step(self, dropped_as: str | None) -> None:
-        self.batch_counter.close_step(dropped_as)
-        self._accumulator.clear()
-        self.means, self.calls, self._weights, self.started = Means(), [], {}, False
+        self._encoder.reset()
+        self._gradients.close_step(OUTDATED)
 
     def _reconciles_after(self, step: int, at_milestone: Callable[[], bool]) -> bool:
         return (step + 1) % self._reconcile_every == 0 or at_milestone()
 
     def _step_optimizers(self, update: Update, step: Step) -> None:
         """Call `step` for each optimizer that has a gradient, with the mean in place."""
-        self._scaling.gradients_are_scaled = False
+        self._gradients.scaling.gradients_are_scaled = False
         for index, optimizer in enumerate(self.layout.optimizers):
             if weight := update.report.sums.get(str(index)):
-                with self._accumulator.as_gradients(index, update.report.flags, self._target / weight):
+                with self._gradients.accumulator.as_gradients(index, update.report.flags, self._target / weight):
                     step(optimizer, update)
-        self._scaling.gradients_are_scaled = True
+        self._gradients.scaling.gradients_are_scaled = True
 
     def _report(self, reconcile: bool) -> Report:
         """Describe the open step for all ranks, and leave the sum of their gradients on the leader."""
-        replica, vector = self._rounds.replica, self._accumulator.vector
+        replica, gradients, vector = self._rounds.replica, self._gradients, self._vector
         own = Report(
             layout_signature=self.layout.signature,
             size=vector.numel(),
             dtype=cast(VectorType, str(vector.dtype).removeprefix("torch.")),
-            flags=self._accumulator.flags + bytes([reconcile]),
-            sums=self.means.sums() | self._weights,
-            note=pack((read_rates(self.layout.optimizers), self.calls)),
+            flags=self._gradients.accumulator.flags + bytes([reconcile]),
+            sums=gradients.means.sums() | {str(index): size for index, size in gradients.optimizer_samples.items()},
+            note=pack((read_rates(self.layout.optimizers), gradients.calls)),
         )
         reports = replica.gather(own)
         for rank, report in enumerate(reports):
             if report.layout_signature != own.layout_signature:
                 difference = self.layout.difference(report.layout_signature).replace("in the swarm", f"on rank {rank}")
                 raise SwarmMismatchError(f"The ranks of this peer disagree: {difference}. Make changes on every rank.")
-        if self.batch_counter.samples:  # Otherwise the vector is not read.
-            self._accumulator.seal()
+        if self._counter.samples:  # Otherwise the vector is not read.
+            self._gradients.accumulator.seal()
             replica.reduce_to_rank_zero(vector)
         if replica.size > 1:
             own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
-        return replace(own, samples=self.batch_counter.samples)
+        return replace(own, samples=self._counter.samples)
 
     def _contribution(self, report: Report, *, final: bool = False) -> Contribution:
-        return self._encoder.encode(report, self._accumulator.vector if report.samples else None, final=final)
+        self._encoder.cover([parameter for each in self.layout.trained for parameter in each])
+        return self._encoder.encode(report, self._vector if report.samples else None, final=final)
 
     def _read(self, report: Report) -> Update:
         return Update(report, read_means(report.sums), read_note(report)[1], bool(report.flags[-1]))

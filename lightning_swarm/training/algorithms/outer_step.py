@@ -8,7 +8,6 @@ from torch import Tensor
 # From trials, which docs/algorithms.md describes.
 _FULL_SPAN = 25
 _FULL_LR, _FULL_MOMENTUM, _SPARSE_LR, _FULL_KEEP = 0.7, 0.6, 2.0, 0.5
-SPARSE_FADE = 0.9
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Report
 from lightning_swarm.runtime.client import Rejection, RoundStatus
-from lightning_swarm.training.algorithms.exact import Call, ExactAlgorithm, Recipe, Step, Update
+from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Recipe, Step, Update
 from lightning_swarm.training.gradients.batch_counter import OUTDATED, Work
-from lightning_swarm.training.gradients.scaling import LossScaling
+from lightning_swarm.training.gradients.collector import Call, GradientCollector
 from lightning_swarm.training.optim.layout import Layout
 from lightning_swarm.training.rounds import Decision, Rounds
 
@@ -29,8 +29,8 @@ class Submission:
 class OverlappedAlgorithm(ExactAlgorithm, ABC):
     """Steps before `first_step` are exact."""
 
-    def __init__(self, rounds: Rounds, scaling: LossScaling, recipe: Recipe, first_step: int) -> None:
-        super().__init__(rounds, scaling, recipe)
+    def __init__(self, rounds: Rounds, gradients: GradientCollector, recipe: Recipe, first_step: int) -> None:
+        super().__init__(rounds, gradients, recipe)
         self._first_step = first_step
         self._step = -1
         self._pending: Submission | None = None
@@ -48,8 +48,7 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
         self._step = step
         if step < self._first_step:
             return super().poll(step, at_milestone)
-        if self.started:
-            self._last_calls, self._is_new = self.calls, False
+        self._is_new &= not self._gradients.started
         return self._poll_overlapped(at_milestone)
 
     def apply(self, update: Update, step: Step) -> bool:
@@ -58,12 +57,12 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
         for optimizer in self.layout.optimizers:  # Or torch warns if the first step of a scheduler follows no update.
             vars(optimizer)["_opt_called"] = True
         self._due += self._share
-        self._saw_changes &= self.started
+        self._saw_changes &= self._gradients.started
         self._apply_overlapped(update, step)
         return not self._rounds.outdated
 
     def discard(self) -> None:
-        self.batch_counter.account(self._work + (self._pending.work if self._pending else Work()), OUTDATED)
+        self._counter.account(self._work + (self._pending.work if self._pending else Work()), OUTDATED)
         self._pending, self.settled, self._arriving = None, True, True
         self._begin_round()
         super().discard()
@@ -81,21 +80,28 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
 
     def _mind_share(self, take_before: int) -> RoundStatus | None:
         """None once this peer has done its part of the step."""
-        share = self._rounds.share(self._step, self.batch_counter.pace, take_before)
+        share = self._rounds.share(self._step, self._counter.pace, take_before)
         if isinstance(share, RoundStatus):
             return share
         hurried = self._step < share.skip_to
         self._share = 0.0 if hurried else share.samples
-        short = self._work.samples + self.batch_counter.samples < self._due + self._share - 1e-6
-        return RoundStatus.MORE if self._is_new or (short and not hurried) else None
+        if self._is_new or (not hurried and self._lacks_samples()):
+            return RoundStatus.MORE
+        self._gradients.await_batches()  # A batch in flight may turn out not to count.
+        return RoundStatus.MORE if not hurried and self._lacks_samples() else None
+
+    def _lacks_samples(self) -> bool:
+        return self._work.samples + self._gradients.expected_samples < self._due + self._share - 1e-6
 
     def _own_report(self, reconcile: bool) -> Report:
-        self.calls = self._last_calls  # A step without batches has to move the schedulers too.
+        if self._gradients.started:
+            self._last_calls = self._gradients.calls
+        self._gradients.calls = self._last_calls  # A step without batches has to move the schedulers too.
         return self._report(reconcile)
 
     def _end_step(self) -> None:
-        self._work += self.batch_counter.hand_over()
-        self._close_step(None)
+        self._work += self._counter.hand_over()
+        self._gradients.close_step(None)
 
     def _submit(self, contribution: Contribution) -> None:
         self._pending = Submission(self._step, contribution, self.layout, self._work, self._saw_changes)
@@ -106,7 +112,7 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
         pending = self._pending
         assert pending is not None
         outcome = self._rounds.run_round(
-            (pending.step, WORK), lambda: pending.contribution, 0, self.batch_counter.pace, wait=wait
+            (pending.step, WORK), lambda: pending.contribution, 0, self._counter.pace, wait=wait
         )
         if isinstance(outcome, Rejection) and outcome.layout_signature == pending.layout.signature:
             return self._handle_layout_mismatch(pending.step, pending.layout, RoundStatus.OUTDATED, saw_changes=False)
@@ -118,6 +124,6 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
 
     def _close_submission(self, dropped_as: str | None) -> None:
         assert self._pending is not None
-        self.batch_counter.account(self._pending.work, dropped_as, quietly=self._arriving)
+        self._counter.account(self._pending.work, dropped_as, quietly=self._arriving)
         self._arriving &= dropped_as is not None or not self._pending.work.samples
         self._pending = None

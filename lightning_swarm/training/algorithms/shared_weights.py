@@ -13,11 +13,14 @@ from lightning_swarm.training.state.reconcile import digests
 
 
 class SharedWeights:
-    """Holds nothing for a parameter whose shared value is the module's."""
+    """Keeps the shared weights and the outer momentum on the host, and computes with one tensor at a time.
 
-    def __init__(self, module: Module, *, on_host: bool) -> None:
+    It holds nothing for a parameter whose shared value is the module's.
+    """
+
+    def __init__(self, module: Module, *, vectors_on_host: bool) -> None:
         self._module = module
-        self._on_host = on_host
+        self._vectors_on_host = vectors_on_host
         self._moving: set[Parameter] = set()
         """Trained since the last difference was taken."""
         self._shared: dict[Parameter, Tensor] = {}
@@ -37,17 +40,17 @@ class SharedWeights:
         return [each for each in everyone if each in self._moving], bytes(each in self._moving for each in everyone)
 
     def digest(self, parameters: list[Parameter]) -> int:
-        return sum(digests([self._shared[parameter] for parameter in parameters]))
+        return sum(digests(self._shared[parameter].to(parameter.device) for parameter in parameters))
 
     def new_vector(self, parameters: list[Parameter], dtype: torch.dtype) -> Tensor:
-        device = "cpu" if self._on_host or not parameters else parameters[0].device
+        device = "cpu" if self._vectors_on_host or not parameters else parameters[0].device
         return torch.empty(sum(parameter.numel() for parameter in parameters), dtype=dtype, device=device)
 
     def take_difference(self, parameters: list[Parameter], dtype: torch.dtype) -> Tensor:
         vector = self.new_vector(parameters, dtype)
         for parameter, part in _parts(parameters, vector):
             self._sent[parameter] = self._copy(parameter)
-            part.copy_(self._shared[parameter]).sub_(self._sent[parameter])
+            part.copy_(self._shared[parameter]).sub_(parameter.detach().to(part.device))
         self._moving = set()
         return vector
 
@@ -57,10 +60,13 @@ class SharedWeights:
             if parameter not in self._shared:
                 self._shared[parameter] = self._copy(parameter)
             if parameter not in self._velocity:
-                self._velocity[parameter] = torch.zeros_like(part)
+                self._velocity[parameter] = torch.zeros_like(part, device="cpu")
             if parameter not in self._sent:
                 self._sent[parameter] = self._shared[parameter].clone()
-            outer_step(self._shared[parameter], self._velocity[parameter], part, rates)
+            shared, velocity = self._shared[parameter].to(part.device), self._velocity[parameter].to(part.device)
+            outer_step(shared, velocity, part, rates)
+            self._shared[parameter].copy_(shared)
+            self._velocity[parameter].copy_(velocity)
         self.rebase(rates.keep)
 
     def rebase(self, keep: float) -> None:
@@ -107,13 +113,11 @@ class SharedWeights:
         self.settle(keep_own=True)
         self._moving = {named[name] for name in state["moving"] if name in named}
         self._velocity = {
-            named[name]: values.to("cpu" if self._on_host else named[name].device, copy=True)
-            for name, values in state["velocity"].items()
-            if name in named
+            named[name]: values.to("cpu", copy=True) for name, values in state["velocity"].items() if name in named
         }
 
     def _copy(self, parameter: Parameter) -> Tensor:
-        return parameter.detach().to("cpu" if self._on_host else parameter.device, copy=True)
+        return parameter.detach().to("cpu", copy=True)
 
 
 def _parts(parameters: list[Parameter], vector: Tensor) -> Iterator[tuple[Parameter, Tensor]]:

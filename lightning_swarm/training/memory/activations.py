@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,22 +31,32 @@ def select(model: Module, wanted: Sequence[str | type]) -> list[Module]:
     return [module for name, module in matched.items() if not _ancestors(name) & matched.keys()]
 
 
-def recomputing_forward(module: Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def checkpointed_forward(module: Module) -> Callable[..., Any]:
+    """Return a `forward` for the module that recomputes its activations in the backward pass."""
+    norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+    return partial(_run_checkpointed, module.forward, norms)
+
+
+def _run_checkpointed(forward: Callable[..., Any], norms: list[Module], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(
-        lambda *positional: forward(*positional, **kwargs),
-        *args,
-        use_reentrant=False,
-        context_fn=lambda: (contextlib.nullcontext(), _StatisticsKept(module)),
-    )
+
+    def by_position(*values: Any) -> Any:
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    # `checkpoint` restores the random state only of devices that it finds among the positional arguments.
+    values = (*args, *kwargs.values())
+    if not norms or torch.compiler.is_compiling():  # A compiled graph updates statistics once by itself.
+        return checkpoint(by_position, *values, use_reentrant=False)
+    contexts = contextlib.nullcontext(), _StatisticsKept(norms)
+    return checkpoint(by_position, *values, use_reentrant=False, context_fn=lambda: contexts)
 
 
 class _StatisticsKept:
     """The second forward pass updates copies of BatchNorm's statistics, so that a batch counts once."""
 
-    def __init__(self, module: Module) -> None:
-        self._norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+    def __init__(self, norms: list[Module]) -> None:
+        self._norms = norms
 
     def __enter__(self) -> None:
         self._real = [(norm, *named) for norm in self._norms for named in norm.named_buffers(recurse=False)]

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.optim import SGD, Optimizer
 
 from lightning_swarm.errors import log
+from lightning_swarm.exchange.compressors import COMPRESSIONS
 from lightning_swarm.strategy.options import Settings
 from lightning_swarm.training.optim.eight_bit import is_bitsandbytes
 
@@ -21,16 +22,22 @@ class Estimate:
     gradients: int
     accumulator: int
     optimizer_state: int
+    compression: int
+    """The error feedback's residual."""
+    outer_state: int
+    """DiLoCo's shared weights, sent weights and momentum, which are on the host."""
     trained_values: int
 
     @property
     def to_come(self) -> int:
-        return self.gradients + self.accumulator + self.optimizer_state
+        return self.gradients + self.accumulator + self.optimizer_state + self.compression + self.outer_state
 
     def __str__(self) -> str:
         return (
             f"weights {size(self.weights)}, gradients {size(self.gradients)}, accumulator {size(self.accumulator)}, "
             f"optimizer state {size(self.optimizer_state)}"
+            + f", compression {size(self.compression)}" * bool(self.compression)
+            + f", DiLoCo {size(self.outer_state)}" * bool(self.outer_state)
         )
 
 
@@ -52,11 +59,16 @@ def estimate(module: Module, optimizers: Sequence[Optimizer], settings: Settings
     )
     offloaded = settings.optimizer.offload_optimizer and device.type != "cpu"
     reused = settings.optimizer.reuse_grad_buffers and gradients >= 4 * values
+    vector, diloco = max(4 * values, gradients), settings.algorithm
+    codecs = [settings.grad_codec, diloco.compression if diloco and not offloaded else None]
+    copies = [COMPRESSIONS[name].compressor.state_copies for name in codecs if name in COMPRESSIONS]
     return Estimate(
         weights=sum(tensor.nbytes for tensor in [*module.parameters(), *module.buffers()]),
         gradients=gradients,
-        accumulator=0 if reused else max(4 * values, gradients),
+        accumulator=0 if reused else vector,
         optimizer_state=0 if offloaded else int(state) if optimizers else 2 * gradients,
+        compression=vector * max(copies, default=0),
+        outer_state=2 * gradients + vector if diloco and device.type == "cpu" else 0,
         trained_values=values,
     )
 

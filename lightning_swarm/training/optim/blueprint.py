@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from lightning_swarm.errors import SwarmMismatchError, printable
+from lightning_swarm.training.optim import eight_bit
 from lightning_swarm.training.optim.schedulers import attach, nested, optimizer_of
 
 Blueprint = dict[str, Any]
@@ -62,6 +65,20 @@ def load_optimizer_state(
             for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
         ]
         load(optimizer, {**state, "param_groups": groups})
+
+
+def load_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Replace an optimizer's state, without holding the old and the new one at once."""
+    if eight_bit.is_bitsandbytes(optimizer):
+        eight_bit.load_state(optimizer, state)
+        return
+    optimizer.state.clear()
+    optimizer.load_state_dict(state)
+    # Fused kernels need the parameter's memory format, which the state's source may not have had.
+    for parameter, entries in optimizer.state.items():
+        for key, value in entries.items() if isinstance(parameter, Parameter) else ():
+            if isinstance(value, Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                entries[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def describe_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> Blueprint:

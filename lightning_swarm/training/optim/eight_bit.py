@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError
@@ -50,8 +51,28 @@ def fill_in_defaults(optimizer: Optimizer) -> None:
         group.update(optimizer.defaults | group)
 
 
-def page_again(optimizer: Any) -> None:
-    """bitsandbytes loads a paged optimizer's state into ordinary device memory."""
-    for parameter, state in optimizer.state.items() if getattr(optimizer, "is_paged", False) else ():
-        for key in {"state1", "state2"} & state.keys() if parameter.is_cuda else ():
-            state[key] = optimizer.get_state_buffer(parameter, dtype=state[key].dtype).copy_(state[key])
+def load_state(optimizer: Any, state: dict[str, Any]) -> None:
+    """Load a bitsandbytes optimizer's state, reusing its paged buffers, which nothing could free."""
+    paged = {
+        (parameter, key): value
+        for parameter, entries in optimizer.state.items()
+        for key, value in entries.items()
+        if getattr(value, "is_paged", False)
+    }
+    optimizer.state.clear()
+    optimizer.load_state_dict(state, move_to_device=False)  # It would put paged state into ordinary device memory.
+    for parameter, entries in optimizer.state.items():
+        for key, value in entries.items():
+            if optimizer.is_paged and parameter.is_cuda and key in ("state1", "state2"):
+                buffer = paged.get((parameter, key))
+                if buffer is None or buffer.dtype != value.dtype:
+                    buffer = optimizer.get_state_buffer(parameter, dtype=value.dtype)
+                # The kernels read memory in order, whatever the strides.
+                entries[key] = buffer
+                _in_memory_order(buffer).copy_(_in_memory_order(value))
+            elif isinstance(value, Tensor):
+                entries[key] = value.to(parameter.device)
+
+
+def _in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided([dense.numel()], [1])

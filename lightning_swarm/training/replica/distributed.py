@@ -30,6 +30,7 @@ _STUCK_ADVICE = "It is stuck in its loader, in a hook, or in a collective that t
 
 class DistributedReplica(Replica):
     def __init__(self, watchdog: Watchdog, device: torch.device, timeout: float, first_timeout: float) -> None:
+        super().__init__(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._watchdog = watchdog
         self._store = dist.distributed_c10d._get_default_store()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
@@ -14,6 +15,9 @@ class Replica:
 
     rank = 0
     size = 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Run `action` on the leader alone, and give every rank its result or its error."""

@@ -1,6 +1,6 @@
 """Removing what equal updates cannot keep equal: buffers, and parameters rounded differently on unlike hardware."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -10,29 +10,30 @@ from lightning_swarm.errors import log
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import CodecName, Key, Report
 from lightning_swarm.protocol.spec import pack
-from lightning_swarm.training.gradients.accumulator import all_finite
+from lightning_swarm.training.gradients.accumulator import find_overflow
 from lightning_swarm.training.gradients.encoder import VectorEncoder
 from lightning_swarm.training.rounds import RECONCILE, RECONCILE_COPIES, Decision, Rounds
 from lightning_swarm.training.state.serialization import as_bytes
 
-_DIGEST_WORDS = 1 << 18
+# Pieces that stay in a CPU's cache, and that keep a GPU busy.
+_DIGEST_WORDS = {True: 1 << 18, False: 1 << 23}
 # Smaller buffers travel whole. They cost little, and a variance that is rounded to zero would ruin a model.
 _MIN_COMPRESSED_VALUES = 1 << 14
 
 
-def digests(tensors: Sequence[Tensor]) -> list[int]:
+def digests(tensors: Iterable[Tensor]) -> list[int]:
     """Checksums that are computed on the tensors' device, and equal on any device: integer sums do not round."""
-    checksums = []
+    checksums: list[Tensor] = []
     for tensor in tensors:
         data = as_bytes(tensor)
         aligned = data.numel() % 4 == 0 and data.storage_offset() % 4 == 0 and data.numel() > 0
         words = data.view(torch.int32) if aligned else data
         total = torch.zeros((), dtype=torch.int32, device=tensor.device)
-        for piece in words.split(_DIGEST_WORDS):
+        for piece in words.split(_DIGEST_WORDS[tensor.is_cpu]):
             piece = piece.int()
             # Not linear, or one value rounded up would hide another rounded down.
             total += (piece * (2 * piece + 1)).sum(dtype=torch.int32)
-        checksums.append(total.to(tensors[0].device))
+        checksums.append(total.to(checksums[0].device) if checksums else total)
     return torch.stack(checksums).tolist() if checksums else []
 
 
@@ -54,8 +55,7 @@ class Reconciler:
     def rescue_buffers(self) -> None:
         """Undo what a batch that was not finite did to running statistics, before it can spread to other peers."""
         for buffer, good in self._good:
-            if not all_finite([buffer]):
-                buffer.copy_(good)
+            buffer.copy_(torch.where(find_overflow([buffer], buffer.device), good, buffer))
 
     @torch.no_grad()
     def reconcile(self, step: int, samples: int, copies: Module) -> None:
@@ -104,7 +104,9 @@ class Reconciler:
         vector = torch.cat([tensor.flatten().to(torch.float64 if double else torch.float32) for tensor in tensors])
         vector *= weight
         report = Report(b"", vector.numel(), "float64" if double else "float32", sums={"weight": weight})
-        if decision := self._round(key, lambda: VectorEncoder(self._rounds, codec).encode(report, vector)):
+        encoder = VectorEncoder(self._rounds, codec)
+        encoder.cover(tensors)
+        if decision := self._round(key, lambda: encoder.encode(report, vector)):
             self._rounds.read_result(vector)
             vector /= decision.plan.report.sums["weight"]
             for tensor, values in zip(tensors, vector.split([tensor.numel() for tensor in tensors]), strict=True):

@@ -42,8 +42,10 @@ def flatten(state: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return ["array", describe(torch.tensor(value))]
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
-            blobs.append(to_host(as_bytes(value), copy=True))
-            return ["tensor", [len(blobs), str(value.dtype), list(value.shape)]]
+            # In memory order, since some optimizers read their state through raw pointers.
+            order = list(range(value.ndim) if value.is_contiguous() else value.dim_order())
+            blobs.append(to_host(as_bytes(value.permute(order)), copy=True))
+            return ["tensor", [len(blobs), str(value.dtype), list(value.shape), order]]
         if isinstance(value, torch.dtype):
             return ["dtype", str(value)]
         if isinstance(value, Mapping):
@@ -71,10 +73,11 @@ def unflatten(blobs: list[np.ndarray]) -> Any:
             return node
         tag, content = node
         if tag == "tensor":
-            position, dtype, shape = content
+            position, dtype, shape, order = content
             if not math.prod(shape):
                 return torch.empty(shape, dtype=_DTYPES[dtype])
-            return torch.from_numpy(blobs[position]).view(_DTYPES[dtype]).view(shape)
+            stored = torch.from_numpy(blobs[position]).view(_DTYPES[dtype]).view([shape[axis] for axis in order])
+            return stored.permute([order.index(axis) for axis in range(len(shape))])
         if tag == "array":
             return rebuild(content).numpy()
         if tag == "dtype":

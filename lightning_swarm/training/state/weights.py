@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from lightning_swarm.errors import SwarmError, SwarmMismatchError
-from lightning_swarm.exchange.staging import copy_in_pieces, to_host
+from lightning_swarm.exchange.staging import to_host
 from lightning_swarm.protocol.spec import Spec
 from lightning_swarm.training.state.serialization import as_bytes
 
@@ -64,7 +64,7 @@ def load_weights(module: Module, weights: Mapping[str, Any]) -> None:
         )
     for name, parameter in module.named_parameters():
         if name in weights["parameters"]:
-            copy_in_pieces(parameter.detach(), weights["parameters"][name])
+            parameter.detach().copy_(weights["parameters"][name])
     state = module.state_dict()
     state.update(weights["rest"])
     module.load_state_dict(state, strict=False)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from lightning_swarm.exchange import all_reduce
 from lightning_swarm.exchange.all_reduce import AllReduce, FalseValuesError
 from lightning_swarm.exchange.codecs import CODECS
+from lightning_swarm.exchange.compressors import ErrorFeedback
 from lightning_swarm.protocol.member import StartExchange
 from lightning_swarm.protocol.messages import Chunk, Head, Report, decode
 from lightning_swarm.protocol.screening import judge, usual_norm
-from lightning_swarm.training.gradients.error_feedback import ErrorFeedback
 from lightning_swarm.transport.stream import BadFrameError
 
 ROOT = Head("root", "", 0, (0, 0), 0)
@@ -98,17 +98,17 @@ def test_every_member_gets_the_same_sum_in_any_order_of_arrival(count, size, cho
 @pytest.mark.parametrize("name", CODECS)
 def test_with_error_feedback_everything_arrives_in_the_end(name):
     codec, size, members, choose = CODECS[name], 9000, ["0", "1", "2"], random.Random(0)
-    feedback = {member: ErrorFeedback(codec) for member in members}
+    feedback = {member: ErrorFeedback(codec, [torch.Size([size])], torch.zeros(0)) for member in members}
     meant, received = torch.zeros(size), torch.zeros(size)
     for step in range(150):
         vectors = {member: normal(size, 3 * step + int(member)) * (step < 10) for member in members}
-        rows = {member: feedback[member].encode(vector) for member, vector in vectors.items()}
+        rows = {member: feedback[member].encode(vector)[0] for member, vector in vectors.items()}
         norms = {member: (vector + feedback[member].residual).norm().item() for member, vector in vectors.items()}
         parts = exchange(name, size, rows, norms, choose.sample(members, choose.randint(1, 3)), members, choose)
         for member, part in parts.items():
             feedback[member].commit(vectors[member], rows[member])
             if part.leftover:
-                feedback[member].add(part.leftover[0], torch.from_numpy(part.leftover[1]))
+                feedback[member].add_reducer_error(part.leftover[0], torch.from_numpy(part.leftover[1]))
         meant += sum(vectors.values())
         received += codec.for_sums.decode(torch.from_numpy(parts["0"].result).view(-1, codec.for_sums.row_bytes))[:size]
     torch.testing.assert_close(received, meant, atol=1e-2, rtol=0)
