@@ -10,16 +10,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_swarm.config.options import Settings
 from lightning_swarm.errors import SwarmError, printable
 from lightning_swarm.patches import Patches
 from lightning_swarm.runtime.watchdog import Watchdog
 from lightning_swarm.strategy._internals import Loops
-from lightning_swarm.strategy.optimization import Optimization
-from lightning_swarm.strategy.options import Settings
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.data.stream import BatchStream, reseed
 from lightning_swarm.training.memory import activations
+from lightning_swarm.training.optim.tracker import Optimization
 from lightning_swarm.training.replica.replica import Replica
 
 CHECKPOINT_KEY = "lightning_swarm"

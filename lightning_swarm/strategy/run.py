@@ -12,15 +12,15 @@ from lightning_swarm.patches import Patches
 from lightning_swarm.protocol.spec import Spec
 from lightning_swarm.runtime.client import SwarmClient
 from lightning_swarm.strategy._internals.takeover import take_over_epoch_ends, take_over_steps
-from lightning_swarm.strategy.catching_up import CatchingUp
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.greeting import greet
-from lightning_swarm.strategy.pooling import Pooling
-from lightning_swarm.strategy.snapshots import Snapshots, max_state_bytes
 from lightning_swarm.strategy.steps import Outputs, Steps
-from lightning_swarm.strategy.watching.watch import Watch
 from lightning_swarm.telemetry.stats import SwarmStats
+from lightning_swarm.training.diagnostics.diagnostics import Watch
+from lightning_swarm.training.diagnostics.greeting import greet
+from lightning_swarm.training.metrics.pooling import Pooling
 from lightning_swarm.training.rounds import EPOCH, VALIDATION, Rounds
+from lightning_swarm.training.state.catch_up import CatchingUp
+from lightning_swarm.training.state.snapshots import Snapshots, max_state_bytes
 from lightning_swarm.training.state.weights import describe_tensors
 from lightning_swarm.transport.auth.identity import Identity
 from lightning_swarm.transport.endpoint import Endpoint

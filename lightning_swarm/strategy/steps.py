@@ -18,7 +18,6 @@ from lightning_swarm.runtime.client import Capture, RoundStatus
 from lightning_swarm.strategy._internals import LoggedValues
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.manual import DeferredCalls
-from lightning_swarm.strategy.snapshots import callback_models
 from lightning_swarm.training.algorithms.delayed import DelayedAlgorithm
 from lightning_swarm.training.algorithms.diloco import DiLoCoAlgorithm
 from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Recipe, Update
@@ -29,6 +28,7 @@ from lightning_swarm.training.optim.layout import Layout
 from lightning_swarm.training.optim.offload import on_host
 from lightning_swarm.training.rounds import Rounds
 from lightning_swarm.training.state.reconcile import Reconciler
+from lightning_swarm.training.state.snapshots import callback_models
 
 Outputs = dict[str, Any]
 

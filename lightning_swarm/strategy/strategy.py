@@ -21,16 +21,15 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_swarm.config import checks
+from lightning_swarm.config import checks, hivemind_arguments, options
+from lightning_swarm.config.algorithms import DiLoCo, choose_algorithm
+from lightning_swarm.config.changes import Change, check_changes
+from lightning_swarm.config.options import MemoryOptions, NetworkOptions, OptimizerOptions, Settings
 from lightning_swarm.files import write_atomically
 from lightning_swarm.runtime.watchdog import Watchdog
-from lightning_swarm.strategy import hivemind_arguments, options
 from lightning_swarm.strategy._internals import claim_log_folder
-from lightning_swarm.strategy.algorithms import DiLoCo, choose_algorithm
-from lightning_swarm.strategy.changes import Change, check_changes
-from lightning_swarm.strategy.devices import choose_environment, form_replica
+from lightning_swarm.strategy._internals.environment import choose_environment, form_replica
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.options import MemoryOptions, NetworkOptions, OptimizerOptions, Settings
 from lightning_swarm.strategy.run import Run
 from lightning_swarm.telemetry.stats import SwarmStats
 from lightning_swarm.training.clock import Clock

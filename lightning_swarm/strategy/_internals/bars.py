@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 
 from lightning_swarm.patches import Patches
-from lightning_swarm.strategy.terminal import log_above_bars
+from lightning_swarm.training.diagnostics.terminal import log_above_bars
 
 _REDRAW_SECONDS = 0.1
 _DOWNLOAD = "Downloading the swarm's state"

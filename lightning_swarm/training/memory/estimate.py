@@ -8,9 +8,9 @@ import torch
 from torch.nn import Module
 from torch.optim import SGD, Optimizer
 
+from lightning_swarm.config.options import Settings
 from lightning_swarm.errors import log
 from lightning_swarm.exchange.compressors import COMPRESSIONS
-from lightning_swarm.strategy.options import Settings
 from lightning_swarm.training.optim.eight_bit import is_bitsandbytes
 
 _EIGHT_BIT_BYTES = 2 * (1 + 4 / 256)  # Two moments, with a scale for each block.

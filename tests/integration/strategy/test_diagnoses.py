@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 import lightning_swarm.training.data.stream
 from lightning_swarm import DiLoCo, SwarmStrategy
 from lightning_swarm.exchange.all_reduce import AllReduce
-from lightning_swarm.strategy.watching import advice, diagnoses, outlook
-from lightning_swarm.strategy.watching.advice import Cost, advise
 from lightning_swarm.training.data.batches import fingerprint
+from lightning_swarm.training.diagnostics import advice, diagnoses, outlook
+from lightning_swarm.training.diagnostics.advice import Cost, advise
 from tests.support.harness import Net, dataset, loader, scheduled, sgd, train
 
 SWARM = {"target_batch_size": 16}

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_swarm import NetworkOptions, OptimizerOptions, SwarmError, SwarmStrategy
-from lightning_swarm.strategy.hivemind_arguments import REFUSED
+from lightning_swarm.config.hivemind_arguments import REFUSED
 from lightning_swarm.transport.engine import Multiaddr, compression
 from tests.support.addresses import DEAD, read_address, tell_address
 from tests.support.harness import Net, assert_matches_replay, assert_one_model, loader, on, replay, train

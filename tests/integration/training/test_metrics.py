@@ -13,7 +13,7 @@ from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecis
 from torchmetrics.retrieval import RetrievalMAP
 
 from lightning_swarm import DiLoCo
-from lightning_swarm.strategy import pooling
+from lightning_swarm.training.metrics import pooling
 from lightning_swarm.training.metrics.metric_states import NotPoolableError, compute_pooled, read_state
 from tests.support.harness import Validated, X, Y, dataset, on, train, wait_until
 

@@ -8,11 +8,11 @@ from lightning_swarm.strategy._internals.bars import Bars
 from lightning_swarm.strategy._internals.loggers import ExtraFigures
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.steps import Steps
-from lightning_swarm.strategy.watching.advice import Adviser
-from lightning_swarm.strategy.watching.diagnoses import Diagnoses
-from lightning_swarm.strategy.watching.duplicates import Duplicates
-from lightning_swarm.strategy.watching.meter import StatsCollector
-from lightning_swarm.strategy.watching.outlook import Outlook
+from lightning_swarm.training.diagnostics.advice import Adviser
+from lightning_swarm.training.diagnostics.diagnoses import Diagnoses
+from lightning_swarm.training.diagnostics.duplicates import Duplicates
+from lightning_swarm.training.diagnostics.outlook import Outlook
+from lightning_swarm.training.diagnostics.stats import StatsCollector
 from lightning_swarm.training.metrics.means import read_marks
 from lightning_swarm.training.rounds import Rounds
 

@@ -5,7 +5,7 @@ import math
 from lightning_swarm.errors import log
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.steps import Steps
-from lightning_swarm.strategy.watching.meter import Totals
+from lightning_swarm.training.diagnostics.stats import Totals
 from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE
 from lightning_swarm.training.state.reconcile import digests
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from torch.nn import Module
 
 from lightning_swarm.config import checks
+from lightning_swarm.config.algorithms import DiLoCo
+from lightning_swarm.config.changes import Change
 from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE, ProtocolConfig
 from lightning_swarm.protocol.messages import CodecName
-from lightning_swarm.strategy.algorithms import DiLoCo
-from lightning_swarm.strategy.changes import Change
 from lightning_swarm.training.optim import eight_bit
 from lightning_swarm.transport.addresses import read_announced
 from lightning_swarm.transport.auth.access import Access

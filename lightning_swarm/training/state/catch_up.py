@@ -2,9 +2,9 @@
 
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.snapshots import Snapshots, State
 from lightning_swarm.strategy.steps import Steps
 from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.state.snapshots import Snapshots, State
 
 
 class CatchingUp:

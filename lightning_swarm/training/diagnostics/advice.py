@@ -4,10 +4,10 @@ import math
 import time
 from typing import NamedTuple
 
+from lightning_swarm.config.algorithms import DiLoCo
+from lightning_swarm.config.options import Settings
 from lightning_swarm.errors import log
 from lightning_swarm.runtime.client import SwarmClient
-from lightning_swarm.strategy.algorithms import DiLoCo
-from lightning_swarm.strategy.options import Settings
 
 WAITING_SHARE = 0.3
 MIN_STEPS, MIN_SECONDS = 10, 30.0

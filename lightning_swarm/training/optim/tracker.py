@@ -9,11 +9,11 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_swarm.config.changes import Plan
+from lightning_swarm.config.options import Settings
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, log, printable
 from lightning_swarm.patches import Patches
 from lightning_swarm.strategy._internals import Loops
-from lightning_swarm.strategy.changes import Plan
-from lightning_swarm.strategy.options import Settings
 from lightning_swarm.training.optim import blueprint, eight_bit
 from lightning_swarm.training.optim.layout import Layout, carry_state_by_name
 from lightning_swarm.training.optim.offload import on_host

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
+from lightning_swarm.config.options import NetworkOptions
 from lightning_swarm.errors import log
 from lightning_swarm.runtime.watchdog import Watchdog
-from lightning_swarm.strategy.options import NetworkOptions
 from lightning_swarm.training.replica.distributed import DistributedReplica
 
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

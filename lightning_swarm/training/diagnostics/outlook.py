@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Timer
 from lightning_swarm.errors import log
 from lightning_swarm.protocol.messages import Pace
 from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.watching.warmup import Rise, predict_warmup
+from lightning_swarm.training.diagnostics.warmup import Rise, predict_warmup
 
 FEW_STEPS = 30
 # The line waits for whichever comes first, so that it has a speed to go by.

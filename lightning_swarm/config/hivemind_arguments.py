@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from lightning_swarm.config import checks
-from lightning_swarm.strategy.options import OptimizerOptions
+from lightning_swarm.config.options import OptimizerOptions
 from lightning_swarm.transport.engine import compression
 
 _OWN_OPTIMIZER = "return the optimizer and its scheduler from configure_optimizers, as in plain Lightning"

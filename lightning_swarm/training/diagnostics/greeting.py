@@ -4,7 +4,7 @@ import sys
 
 from lightning_swarm.errors import log
 from lightning_swarm.runtime.client import SwarmClient
-from lightning_swarm.strategy.terminal import write_above_bars
+from lightning_swarm.training.diagnostics.terminal import write_above_bars
 from lightning_swarm.transport.addresses import is_loopback, is_public
 from lightning_swarm.transport.auth.invite import INVITE_VARIABLE
 from lightning_swarm.transport.endpoint import Endpoint
