@@ -1,4 +1,4 @@
-"""Train one PyTorch Lightning model on machines that differ in speed, come and go, and share only the internet."""
+"""Train one PyTorch model on machines that differ in speed, come and go, and share only the internet."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,18 +6,26 @@ from typing import TYPE_CHECKING, Any
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, SwarmTimeoutError
 
 if TYPE_CHECKING:
-    from lightning_swarm.strategy import (
-        Change,
-        DiLoCo,
-        MemoryOptions,
-        NetworkOptions,
-        OptimizerOptions,
-        SwarmStats,
-        SwarmStrategy,
-    )
+    from lightning_swarm.config.algorithms import DiLoCo
+    from lightning_swarm.config.changes import Change
+    from lightning_swarm.config.options import MemoryOptions, NetworkOptions, OptimizerOptions
+    from lightning_swarm.strategy import SwarmStrategy
+    from lightning_swarm.telemetry.stats import SwarmStats
+    from lightning_swarm.training.collaborative import CollaborativeOptimizer
 
+_HOMES = {
+    "Change": "config.changes",
+    "CollaborativeOptimizer": "training.collaborative",
+    "DiLoCo": "config.algorithms",
+    "MemoryOptions": "config.options",
+    "NetworkOptions": "config.options",
+    "OptimizerOptions": "config.options",
+    "SwarmStats": "telemetry.stats",
+    "SwarmStrategy": "strategy",
+}
 __all__ = [
     "Change",
+    "CollaborativeOptimizer",
     "DiLoCo",
     "MemoryOptions",
     "NetworkOptions",
@@ -31,10 +39,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Lightning takes seconds to import, which most commands need not wait for."""
-    if name not in __all__:
+    """Import a public name on first use. Lightning takes seconds to import, and most commands do not need it."""
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("lightning_swarm.strategy"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,21 +1,15 @@
-"""Planned changes to what is trained. They do what a hook could do, and are noticed in the same way."""
+"""Planned changes to what is trained."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any, Literal
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.types import LRSchedulerConfig
-from torch.nn import Module, Parameter
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_swarm.config import checks
-from lightning_swarm.errors import printable
-from lightning_swarm.training.optim.schedulers import optimizer_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,80 +61,7 @@ class Change:
 
 
 def check_changes(value: Any) -> list[Change]:
+    """Check the argument `changes`, whose items may be dictionaries."""
     if value is not None and (isinstance(value, str | Mapping) or not isinstance(value, Sequence)):
         raise checks.bad_value("changes", "a list of Change", value)
     return [checks.options("An item of changes", item, Change) for item in value or ()]
-
-
-class Plan:
-    def __init__(self, changes: Sequence[Change], trainer: Trainer) -> None:
-        self.made: list[int] = []
-        self._changes = changes
-        self._trainer = trainer
-
-    def check(self) -> None:
-        """Fail at the start, and not hours later when a change is due."""
-        for change in self._changes:
-            _select([*change.freeze, *change.unfreeze], self._trainer.lightning_module)
-            if change.optimizer_index >= len(self._trainer.optimizers):
-                raise ValueError(
-                    f"A Change has optimizer_index={change.optimizer_index}, but there is no such optimizer."
-                )
-
-    def due(self, step: int, epoch: int) -> list[int]:
-        return [
-            number
-            for number, change in enumerate(self._changes)
-            if number not in self.made and step >= (change.step or 0) and epoch >= (change.epoch or 0)
-        ]
-
-    def make(self, number: int) -> None:
-        if number in self.made or number >= len(self._changes):
-            return
-        self.made.append(number)
-        change, trainer = self._changes[number], self._trainer
-        module, optimizers = trainer.lightning_module, list(trainer.optimizers)
-        old = optimizer = optimizers[change.optimizer_index]
-        for parameter in _select(change.freeze, module):
-            parameter.requires_grad_(False)
-        unfrozen = [parameter.requires_grad_(True) for parameter in _select(change.unfreeze, module)]
-        held = {id(parameter) for each in optimizers for parameter in _parameters(each)}
-        added = [parameter for parameter in unfrozen if id(parameter) not in held]
-        if change.optimizer:
-            optimizer = change.optimizer(
-                [parameter for parameter in _parameters(old) if parameter.requires_grad] + added
-            )
-            optimizers[change.optimizer_index] = optimizer
-            trainer.optimizers = optimizers
-        elif added:
-            optimizer.add_param_group({"params": added} | ({} if change.lr is None else {"lr": change.lr}))
-        if change.scheduler:
-            for group in optimizer.param_groups:
-                group.pop("initial_lr", None)
-            scheduler = change.scheduler(optimizer)
-            plateau = isinstance(scheduler, ReduceLROnPlateau)
-            if plateau and change.monitor is None:
-                raise ValueError("A Change to ReduceLROnPlateau needs monitor, the name of a logged value.")
-            configs = [each for each in trainer.lr_scheduler_configs if not optimizer_of(each.scheduler, [old])]
-            config = LRSchedulerConfig(
-                scheduler, interval=change.interval, reduce_on_plateau=plateau, monitor=change.monitor
-            )
-            trainer.strategy.lr_scheduler_configs = [*configs, config]
-
-
-def _parameters(optimizer: Optimizer) -> list[Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _select(patterns: Sequence[str], module: Module) -> list[Parameter]:
-    selected: dict[int, Parameter] = {}
-    named = list(module.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        found = {id(p): p for name, p in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not found:
-            children = ", ".join(name for name, _ in module.named_children())
-            raise ValueError(
-                f"A Change names {printable(repr(pattern))}, which matches no parameter. The model's parts: {children}."
-            )
-        selected |= found
-    return list(selected.values())

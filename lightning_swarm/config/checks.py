@@ -29,8 +29,14 @@ def optional_count(name: str, value: Any) -> int | None:
 
 
 def seconds(name: str, value: Any) -> float:
+    """Return a duration above 0."""
+    return positive(name, value, "a number of seconds above 0")
+
+
+def positive(name: str, value: Any, rule: str = "a number above 0") -> float:
+    """Return a finite number above 0."""
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
-        raise bad_value(name, "a number of seconds above 0", value)
+        raise bad_value(name, rule, value)
     return float(value)
 
 

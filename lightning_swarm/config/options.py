@@ -1,31 +1,17 @@
-"""The groups of options, and the checked settings that a run reads."""
+"""The groups of options."""
 
 import itertools
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from torch.nn import Module
 
 from lightning_swarm.config import checks
-from lightning_swarm.config.algorithms import DiLoCo
-from lightning_swarm.config.changes import Change
-from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE, ProtocolConfig
-from lightning_swarm.protocol.messages import CodecName
-from lightning_swarm.training.optim import eight_bit
+from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.transport.addresses import read_announced
-from lightning_swarm.transport.auth.access import Access
-from lightning_swarm.transport.engine import compression
 
-_HIVEMIND_CODECS: dict[type, CodecName] = {
-    compression.NoCompression: "none",
-    compression.Float16Compression: "fp16",
-    compression.ScaledFloat16Compression: "fp16",
-    compression.Uniform8BitQuantization: "8bit",
-    compression.Quantile8BitQuantization: "8bit",
-    compression.BlockwiseQuantization: "8bit",
-}
+OPTIMIZER_STATES = {"8bit": "{}8bit", "paged": "Paged{}", "paged_8bit": "Paged{}8bit"}
+"""The values of `optimizer_state`, with the pattern of the name of their bitsandbytes class."""
 _NESTED_TIMEOUTS = [
     ("matchmaking_time", "averaging_timeout"),
     *itertools.combinations(["next_chunk_timeout", "allreduce_timeout", "averaging_timeout"], 2),
@@ -51,6 +37,7 @@ class OptimizerOptions:
             is not finite then costs all of this peer's batches in that step.
         delay_grad_averaging: Run the next step's batches while a gradient travels, and apply it one step late.
         delay_optimizer_step: The same switch.
+        delay_state_averaging: Always in effect: parameters that are averaged travel in the background.
         use_local_updates: Step on this peer's own gradients, and average the weights after each step.
     """
 
@@ -65,6 +52,7 @@ class OptimizerOptions:
     reuse_grad_buffers: bool = False
     delay_grad_averaging: bool = False
     delay_optimizer_step: bool = False
+    delay_state_averaging: bool = False
     use_local_updates: bool = False
 
     def __post_init__(self) -> None:
@@ -80,10 +68,6 @@ class OptimizerOptions:
                     f"{inner} must not be above {outer}, but they are {part:g} and {whole:g}. "
                     f"Lower {inner}, or leave {outer} unset."
                 )
-
-    @property
-    def delayed(self) -> bool:
-        return self.delay_grad_averaging or self.delay_optimizer_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,12 +119,12 @@ class MemoryOptions:
     activation_checkpointing: list[str | type[Module]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.optimizer_state not in (None, *eight_bit.STATES):
+        if self.optimizer_state not in (None, *OPTIMIZER_STATES):
             raise checks.bad_value(
-                "optimizer_state", f"None or one of {', '.join(eight_bit.STATES)}", self.optimizer_state
+                "optimizer_state", f"None or one of {', '.join(OPTIMIZER_STATES)}", self.optimizer_state
             )
         if self.optimizer_state:
-            eight_bit.load_bitsandbytes()
+            load_bitsandbytes()
         given = self.activation_checkpointing
         items = list(given) if isinstance(given, list | tuple | set) else [given]
         if not all(isinstance(item, str) or (isinstance(item, type) and issubclass(item, Module)) for item in items):
@@ -148,66 +132,13 @@ class MemoryOptions:
         checks.store(self, activation_checkpointing=[item.strip() if isinstance(item, str) else item for item in items])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The arguments of `SwarmStrategy`, checked and in one form."""
-
-    target_batch_size: int
-    run_id: str
-    access: Access
-    min_peers: int
-    starting_peers: int
-    samples_per_epoch: int | None
-    batch_size: int | None
-    algorithm: DiLoCo | None
-    grad_codec: CodecName
-    state_codec: CodecName
-    optimizer: OptimizerOptions
-    network: NetworkOptions
-    memory: MemoryOptions
-    changes: list[Change]
-    verbose: bool
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """What all peers of a run must agree on."""
-        return {
-            "target_batch_size": str(self.target_batch_size),
-            "the algorithm": str(self.algorithm or ("delayed" if self.optimizer.delayed else "exact")),
-            "grad_compression": self.grad_codec,
-            "state_averaging_compression": self.state_codec,
-        }
-
-    @property
-    def rules(self) -> ProtocolConfig:
-        given = vars(self) | vars(self.optimizer) | vars(self.network)
-        if self.algorithm:
-            given |= {"overlap_from": self.algorithm.warmup_steps, "span": self.algorithm.sync_every}
-        elif self.optimizer.delayed:
-            given["overlap_from"] = 0
-        return ProtocolConfig(
-            **{each.name: given[each.name] for each in fields(ProtocolConfig) if given.get(each.name) is not None}
-        )
-
-
-def codec(name: str, value: Any) -> CodecName:
-    choices: Sequence[CodecName] = ("fp16", "8bit", "4bit")
-    chosen = value
-    while isinstance(chosen, compression.SizeAdaptiveCompression | compression.RoleAdaptiveCompression):
-        by_size = isinstance(chosen, compression.SizeAdaptiveCompression)
-        role = compression.TensorRole.GRADIENT if name.startswith("grad") else compression.TensorRole.PARAMETER
-        chosen = chosen.greater_equal if by_size else chosen.role_compressions[role]
-    if chosen is None or type(chosen) in _HIVEMIND_CODECS:
-        return _HIVEMIND_CODECS.get(type(chosen), "none")
-    for choice in choices:
-        if isinstance(chosen, str) and chosen.strip().lower() == choice:
-            return choice
-    raise checks.bad_value(name, f"None, {', '.join(map(repr, choices))} or one of hivemind's compressions", value)
-
-
-def starting_peers() -> int:
-    text = os.environ.get(STARTING_PEERS_VARIABLE, "1").strip()
-    return checks.count(STARTING_PEERS_VARIABLE, int(text) if text.isdecimal() else text)
+def load_bitsandbytes() -> Any:
+    """Import bitsandbytes, which is optional and slow to import."""
+    try:
+        import bitsandbytes
+    except ImportError:
+        raise ValueError("optimizer_state needs bitsandbytes. Install it with: pip install bitsandbytes") from None
+    return bitsandbytes
 
 
 def _check_times(options: Any) -> None:

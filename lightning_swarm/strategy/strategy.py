@@ -1,7 +1,6 @@
 """The strategy that users pass to the Trainer."""
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,30 +15,33 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.strategies.strategy import TBroadcast
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
-from lightning_swarm.config import checks, hivemind_arguments, options
-from lightning_swarm.config.algorithms import DiLoCo, choose_algorithm
-from lightning_swarm.config.changes import Change, check_changes
-from lightning_swarm.config.options import MemoryOptions, NetworkOptions, OptimizerOptions, Settings
+from lightning_swarm.config.algorithms import DiLoCo
+from lightning_swarm.config.changes import Change
+from lightning_swarm.config.options import MemoryOptions, NetworkOptions, OptimizerOptions
+from lightning_swarm.config.settings import DEFAULT_RUN_ID, check_settings
 from lightning_swarm.files import write_atomically
 from lightning_swarm.runtime.watchdog import Watchdog
 from lightning_swarm.strategy._internals import claim_log_folder
-from lightning_swarm.strategy._internals.environment import choose_environment, form_replica
+from lightning_swarm.strategy._internals.environment import choose_environment
 from lightning_swarm.strategy.fit import Fit
 from lightning_swarm.strategy.run import Run
 from lightning_swarm.telemetry.stats import SwarmStats
 from lightning_swarm.training.clock import Clock
-from lightning_swarm.training.memory import estimate as memory
+from lightning_swarm.training.memory import activations, estimate
 from lightning_swarm.training.optim.blueprint import optimizer_state
+from lightning_swarm.training.replica.launch import form_replica
 from lightning_swarm.training.replica.replica import Replica
-from lightning_swarm.transport.auth.access import choose_access
 from lightning_swarm.transport.auth.identity import Identity
-from lightning_swarm.transport.auth.invite import given_invite
 from lightning_swarm.transport.engine import CompressionBase
+
+_NOT_OPTIONS = ("self", "flat_optimizer_kwargs", "__class__")
 
 
 class SwarmStrategy(DDPStrategy):
@@ -63,6 +65,7 @@ class SwarmStrategy(DDPStrategy):
         network: Who may join, and how long to wait for other machines.
         memory: Ways to fit a larger model.
         changes: Planned changes to what is trained.
+        scheduler_fn: Makes a scheduler that moves with each step, in the place of those of configure_optimizers.
         verbose: Log a line for every step.
     """
 
@@ -72,7 +75,7 @@ class SwarmStrategy(DDPStrategy):
         self,
         target_batch_size: int,
         *,
-        run_id: str = "lightning_run",
+        run_id: str = DEFAULT_RUN_ID,
         initial_peers: list[str] | str | None = None,
         host_maddrs: list[str] | str | None = None,
         client_mode: bool | None = None,
@@ -86,46 +89,13 @@ class SwarmStrategy(DDPStrategy):
         network: NetworkOptions | dict[str, Any] = NetworkOptions(),  # noqa: B008
         memory: MemoryOptions | dict[str, Any] = MemoryOptions(),  # noqa: B008
         changes: list[Change] | None = None,
+        scheduler_fn: Callable[[Optimizer], LRScheduler] | None = None,
         verbose: bool = False,
         **flat_optimizer_kwargs: Any,
     ) -> None:
+        arguments = {name: each for name, each in locals().items() if name not in _NOT_OPTIONS}
         super().__init__()
-        defaults = {name: each.default for name, each in inspect.signature(SwarmStrategy).parameters.items()}
-        given = {name: value for name, value in locals().items() if name in defaults}
-        optimizer = hivemind_arguments.sort_out(optimizer_kwargs, flat_optimizer_kwargs, given, defaults)
-        grad_codec = options.codec("grad_compression", given["grad_compression"])
-        if not isinstance(given["run_id"], str):
-            raise checks.bad_value("run_id", "text", given["run_id"])
-        network, invite = checks.options("network", network, NetworkOptions), given_invite()
-        if given["client_mode"] is not None:
-            checks.flag("client_mode", given["client_mode"])
-        self.settings = Settings(
-            target_batch_size=checks.count("target_batch_size", given["target_batch_size"]),
-            run_id=invite.run_id if invite and invite.run_id is not None else given["run_id"],
-            access=choose_access(
-                host_maddrs,
-                initial_peers,
-                client_mode=given["client_mode"],
-                announce_maddrs=network.announce_maddrs or [],
-                open=network.open,
-                secret_file=network.secret_file,
-                identity_file=network.identity_file,
-            ),
-            min_peers=checks.count("min_peers", min_peers),
-            starting_peers=options.starting_peers(),
-            samples_per_epoch=checks.optional_count("samples_per_epoch", samples_per_epoch),
-            batch_size=checks.optional_count("batch_size", given["batch_size"]),
-            algorithm=choose_algorithm(
-                algorithm, local_updates=optimizer.use_local_updates, delayed=optimizer.delayed, grad_codec=grad_codec
-            ),
-            grad_codec=grad_codec,
-            state_codec=options.codec("state_averaging_compression", given["state_averaging_compression"]),
-            optimizer=optimizer,
-            network=network,
-            memory=checks.options("memory", memory, MemoryOptions),
-            changes=check_changes(changes),
-            verbose=checks.flag("verbose", given["verbose"]),
-        )
+        self.settings = check_settings("SwarmStrategy", **arguments, **flat_optimizer_kwargs)
         self._clock = Clock()
         self._identity = Identity()
         self._replica = Replica(torch.device("cpu"))
@@ -142,20 +112,21 @@ class SwarmStrategy(DDPStrategy):
     @property
     def addresses(self) -> list[str]:
         """What other peers can pass as `initial_peers`. Known from `on_train_start` until `fit` ends."""
-        return self._run.addresses if self._run else []
+        return self._run.engine.addresses if self._run else []
 
     @property
     def invite(self) -> str | None:
         """What other peers can set as SWARM_INVITE. It holds the secret. Known when `addresses` is, on rank 0."""
-        return self._run.invite if self._run else None
+        return self._run.engine.invite if self._run else None
 
     @property
     def stats(self) -> SwarmStats:
+        """This peer's figures, now or from when `fit` ended."""
         return self._run.stats if self._run else self._last_stats
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         """Within this, the module holds the weights that all peers agree on. Under DiLoCo, it otherwise may not."""
-        return self._fit.shared.in_module() if self._fit else contextlib.nullcontext()
+        return self._fit.state.shared.in_module() if self._fit else contextlib.nullcontext()
 
     @override
     def set_world_ranks(self) -> None:
@@ -174,7 +145,9 @@ class SwarmStrategy(DDPStrategy):
         self._replica = Replica(self.root_device)
         if self.world_size > 1:
             start, network = super().setup_distributed, self.settings.network
-            self._replica = form_replica(start, self._watchdog, network, self.root_device, self.num_nodes)
+            self._replica = form_replica(
+                start, self._watchdog, network, self.root_device, one_machine=self.num_nodes == 1
+            )
 
     @override
     def setup_environment(self) -> None:
@@ -194,10 +167,10 @@ class SwarmStrategy(DDPStrategy):
         if fitting and self._layer_sync:
             self._layer_sync.apply(module)
         if fitting and self._fit:
-            self._fit.checkpoint_activations()
+            activations.apply(module, self.settings.memory.activation_checkpointing, self._fit.patches)
         Strategy.setup(self, trainer)
         if not fitting:
-            self._replica.broadcast([*module.parameters(), *module.buffers()])
+            self._replica.broadcast_module(module)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -218,8 +191,9 @@ class SwarmStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self._watchdog:
             self._watchdog.reprieve()
-        if memory.is_out_of_memory(exception) and self._trainer.state.fn == TrainerFn.FITTING:
-            memory.explain_out_of_memory(exception, self._estimate_memory(), self.settings, self.root_device)
+        if self._trainer.state.fn == TrainerFn.FITTING:
+            module = self._trainer.lightning_module
+            estimate.explain_out_of_memory(exception, module, self.optimizers, self.settings, self.root_device)
         self._replica.announce_failure(exception)
 
     @override
@@ -230,8 +204,10 @@ class SwarmStrategy(DDPStrategy):
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
+        if self.settings.scheduler_fn:
+            self._replace_schedulers(self.settings.scheduler_fn)
         if self._fit:
-            self._fit.optimization.configured += 1
+            self._fit.state.optimizers.configured += 1
 
     @override
     def teardown(self) -> None:
@@ -271,7 +247,7 @@ class SwarmStrategy(DDPStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self._fit is not None
-        self._fit.load_optimization(cast(dict[str, Any], checkpoint))
+        self._fit.load_optimizers(cast(dict[str, Any], checkpoint))
 
     @override
     def __getstate__(self) -> dict[str, Any]:
@@ -287,17 +263,18 @@ class SwarmStrategy(DDPStrategy):
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
-    def _estimate_memory(self) -> memory.Estimate:
-        return memory.estimate(self._trainer.lightning_module, self.optimizers, self.settings, self.root_device)
+    def _replace_schedulers(self, make: Callable[[Optimizer], LRScheduler]) -> None:
+        if not self._trainer.lightning_module.automatic_optimization:
+            raise ValueError("scheduler_fn needs automatic optimization. Return schedulers from configure_optimizers.")
+        for group in self.optimizers[0].param_groups:  # A scheduler that is replaced has set its first rate already.
+            group["lr"] = group.pop("initial_lr", group["lr"])
+        self.lr_scheduler_configs = [LRSchedulerConfig(make(self.optimizers[0]), interval="step")]
 
     def _train(self, fit: Fit, run_loop: Callable[[], None]) -> None:
         if not fit.prepare():
             run_loop()
             return
-        fit.optimization.refresh()  # Before connecting, so that an optimizer that cannot work is refused first.
-        self._run = Run(fit, self._identity)
-        if self.is_global_zero:
-            memory.report(self._estimate_memory(), self.settings, self.root_device)
+        self._run = Run(fit, self._replica, self.settings, self._identity)
         try:
             self._run.train(run_loop)
         finally:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_swarm.exchange.codecs import CODECS
+from lightning_swarm.patches import Patches
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, StandingQuota, tag
 from lightning_swarm.protocol.round_log import Entry
@@ -31,9 +32,9 @@ class Decision:
 
 
 class Rounds:
-    def __init__(self, swarm: SwarmClient, replica: Replica, step: int) -> None:
-        self.swarm = swarm
-        """Connected on the leader only."""
+    def __init__(self, client: SwarmClient, replica: Replica, step: int, capture: Capture) -> None:
+        self.client = client
+        """Connected on rank 0 only."""
         self.replica = replica
         self.outdated = False
         self.peers = 0
@@ -42,9 +43,8 @@ class Rounds:
         """The latest round that merged work."""
         self.merged_step = step
         """The step that this peer's shared weights have reached."""
-        self.capture: Capture | None = None
-        self.absorb: Callable[[Decision], object] = lambda _: self.give_up_state()
-        """Gets the merges that are decided ahead of a round which this peer waits for."""
+        self._capture = capture
+        self._absorb: Callable[[Decision], object] = lambda _: self.give_up_state()
         self._entry: Entry | None = None
 
     @property
@@ -52,14 +52,43 @@ class Rounds:
         """Whether this peer is the only member, and had the last merge to itself."""
         return self.peers <= 1 and (self.last_merge is None or len(self.last_merge.plan.samples_by_member) == 1)
 
+    def on_early_merge(self, absorb: Callable[[Decision], object]) -> None:
+        """Have `absorb` take merges that are decided ahead of a round that this peer waits for.
+
+        Without it, such a merge costs this peer a download.
+        """
+        self._absorb = absorb
+
+    @contextlib.contextmanager
+    def showing_download(self, show: Callable[[int, int], None]) -> Iterator[None]:
+        def report() -> None:
+            if (download := self.client.peer.download) and download.total:
+                show(download.received, download.total)
+
+        with Patches() as patches:
+            patches.set(self.client.waiter, "show", report)
+            yield
+
+    def download(self, frozen_digests: Callable[[], list[bytes]]) -> list[np.ndarray] | None:
+        """Fetch a snapshot that the next rounds go on from. Return None if no member has the state any longer."""
+
+        def download() -> list[np.ndarray] | None:
+            snapshot = self.client.download(frozen_digests())
+            return snapshot.blobs if snapshot else None
+
+        blobs, self.outdated = self.replica.load_state(download), False
+        if blobs is not None:
+            self.merged_step = self.replica.on_rank_zero(lambda: self.client.applied.steps)
+        return blobs
+
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
         """Let joiners have the state, which has to be the one after the last decision."""
-        self.swarm.capture = self.capture
+        self.client.capture = self._capture
         try:
             yield
         finally:
-            self.swarm.capture = None
+            self.client.capture = None
 
     def run_round(
         self,
@@ -73,17 +102,17 @@ class Rounds:
         """Never returns `RoundStatus.CONTRIBUTE`: `make_contribution` is called, on every rank, if the swarm asks."""
         contribution: Contribution | None = None
         while True:
-            outcome = self._ask(partial(self.swarm.run_round, key, samples, pace, contribution, wait=wait))
+            outcome = self._ask(partial(self.client.run_round, key, samples, pace, contribution, wait=wait))
             if outcome is RoundStatus.CONTRIBUTE:
                 contribution = make_contribution()
             elif isinstance(outcome, Decision) and outcome.plan.head.key != key:
-                self.absorb(outcome)
+                self._absorb(outcome)
             else:
                 return outcome
 
     def share(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | RoundStatus:
-        while isinstance(outcome := self._ask(partial(self.swarm.share, step, pace, take_before)), Decision):
-            self.absorb(outcome)
+        while isinstance(outcome := self._ask(partial(self.client.share, step, pace, take_before)), Decision):
+            self._absorb(outcome)
         return outcome
 
     def read_result(self, vector: Tensor) -> tuple[int, np.ndarray] | None:
@@ -98,20 +127,20 @@ class Rounds:
                 codec.for_sums.decode_into(vector, data.view(-1, codec.for_sums.row_bytes))
             else:
                 vector.copy_(data.view(vector.dtype))
-        self.replica.broadcast([vector])
+        self.replica.install_result(vector)
         return entry.leftover if entry else None
 
     def give_up_state(self) -> None:
-        self.replica.on_rank_zero(self.swarm.give_up_state)
+        self.replica.on_rank_zero(self.client.give_up_state)
         self.outdated, self.last_merge = True, None
 
     def _ask(self, question: Callable[[], Any]) -> Any:
         def ask() -> tuple[Any, int]:
             outcome = question()
             if isinstance(outcome, Entry):
-                self._entry, plan, own = outcome, outcome.plan, tag(self.swarm.name)
+                self._entry, plan, own = outcome, outcome.plan, tag(self.client.name)
                 outcome = Decision(plan, own in plan.samples_by_member, own in plan.refused)
-            return outcome, len(self.swarm.members)
+            return outcome, len(self.client.members)
 
         outcome, self.peers = self.replica.on_rank_zero(ask)
         if outcome is RoundStatus.OUTDATED:

@@ -155,7 +155,7 @@ class Recorder(Callback, logging.Handler):
 
     def on_train_batch_end(self, trainer, module, *_):
         record, step = self.record, trainer.global_step
-        if isinstance(trainer.strategy, SwarmStrategy) and trainer.strategy.settings.algorithm:
+        if isinstance(trainer.strategy, SwarmStrategy) and isinstance(trainer.strategy.settings.algorithm, DiLoCo):
             with trainer.strategy.shared_weights():
                 record.shared.setdefault(trainer.strategy.stats.merged_step, weights_of(module))
         if step not in record.weights:

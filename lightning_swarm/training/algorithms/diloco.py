@@ -1,16 +1,18 @@
 """DiLoCo: each peer steps on its own gradients, and every few steps all merge how far they have moved."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
+from lightning_swarm.config.algorithms import DiLoCo
+from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.protocol.messages import CodecName, Report
+from lightning_swarm.protocol.messages import Report
 from lightning_swarm.protocol.reports import add_sums
 from lightning_swarm.protocol.spec import pack, unpack
 from lightning_swarm.runtime.client import RoundStatus
-from lightning_swarm.training.algorithms.exact import Recipe, Step, Update, drop_reason, read_note
+from lightning_swarm.training.algorithms.exact import Step, Update, drop_reason, read_note
 from lightning_swarm.training.algorithms.outer_step import OuterRates, choose_rates
 from lightning_swarm.training.algorithms.overlapped import OverlappedAlgorithm
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
@@ -25,24 +27,15 @@ from lightning_swarm.training.rounds import Decision, Rounds
 MAX_DIVERGED_ROUNDS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class MergeRecipe:
-    first_step: int
-    span: int
-    codec: CodecName
-    lr: float | None
-    momentum: float | None
-
-
 class DiLoCoAlgorithm(OverlappedAlgorithm):
     def __init__(
-        self, rounds: Rounds, gradients: GradientCollector, recipe: Recipe, merges: MergeRecipe, shared: SharedWeights
+        self, rounds: Rounds, gradients: GradientCollector, settings: Settings, config: DiLoCo, shared: SharedWeights
     ) -> None:
-        super().__init__(rounds, gradients, recipe, merges.first_step)
-        rounds.absorb = self._absorb
-        self._merges = merges
+        super().__init__(rounds, gradients, settings)
+        rounds.on_early_merge(self._absorb)
+        self._config = config
         self._shared = shared
-        self._differences = VectorEncoder(rounds, merges.codec)
+        self._differences = VectorEncoder(rounds, config.compression or "none")
         self._metrics: dict[str, float] = {}
         self._drifted = False
         self._diverged_rounds = 0
@@ -86,7 +79,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
 
     def _apply_overlapped(self, update: Update, step: Step) -> None:
         if update.report.samples:
-            self._rounds.replica.broadcast([self._vector])
+            self._rounds.replica.install_result(self._vector)
             self._step_optimizers(update, step)
         self._end_step()
         self._steps += 1
@@ -103,11 +96,11 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
 
     @property
     def _ends_round(self) -> bool:
-        return (self._step + 1 - self._first_step) % self._merges.span == 0
+        return (self._step + 1 - self._first_step) % self._config.sync_every == 0
 
     @property
     def _unit(self) -> int:
-        return self._merges.span * self._target
+        return self._config.sync_every * self._target
 
     def _send_difference(self, last: Report) -> None:
         covered, flags = self._shared.moved()
@@ -176,9 +169,9 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
             self._close_submission(drop_reason(decision))
 
     def _outer_rates(self, decision: Decision, steps: int) -> OuterRates:
-        plan, merges = decision.plan, self._merges
+        plan, config = decision.plan, self._config
         chosen = choose_rates(steps, plan.samples_by_member.values(), sparse=plan.report.codec == "sparse")
-        given = {"lr": merges.lr, "momentum": merges.momentum}
+        given = {"lr": config.outer_lr, "momentum": config.outer_momentum}
         return replace(chosen, **{name: value for name, value in given.items() if value is not None})
 
     def _compare_rates(self, step: int, own: Rates, theirs: Rates) -> None:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmMismatchError, log
 from lightning_swarm.protocol.member import Contribution
-from lightning_swarm.protocol.messages import WORK, CodecName, Report, VectorType
-from lightning_swarm.protocol.reports import merge
+from lightning_swarm.protocol.messages import WORK, Report, VectorType
 from lightning_swarm.protocol.spec import pack, unpack
 from lightning_swarm.runtime.client import Rejection, RoundStatus
 from lightning_swarm.training.gradients.batch_counter import LATE, OUTDATED, REFUSED
@@ -37,25 +36,18 @@ class Update:
 Step = Callable[[Optimizer, Update], None]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    target_batch_size: int
-    codec: CodecName
-    reconcile_every: int
-
-
 class ExactAlgorithm:
     """The exact algorithm, in which each step waits for its round."""
 
-    def __init__(self, rounds: Rounds, gradients: GradientCollector, recipe: Recipe) -> None:
+    def __init__(self, rounds: Rounds, gradients: GradientCollector, settings: Settings) -> None:
         self.settled = True
         """Whether this peer has the weights of the swarm's current step, and no round under way."""
         self._rounds = rounds
         self._gradients = gradients
         self._counter = gradients.counter
-        self._target = recipe.target_batch_size
-        self._reconcile_every = recipe.reconcile_every
-        self._encoder = VectorEncoder(rounds, recipe.codec)
+        self._target = settings.target_batch_size
+        self._reconcile_every = settings.optimizer.average_state_every
+        self._encoder = VectorEncoder(rounds, settings.grad_codec)
         self._told_of_rates = False
 
     @property
@@ -69,7 +61,7 @@ class ExactAlgorithm:
     def wants_more(self, step: int) -> bool:
         rounds = self._rounds
         return rounds.replica.on_rank_zero(
-            lambda: rounds.swarm.plainly_wants_more((step, WORK), self._gradients.expected_samples)
+            lambda: rounds.client.plainly_wants_more((step, WORK), self._gradients.expected_samples)
         )
 
     def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
@@ -123,27 +115,18 @@ class ExactAlgorithm:
         self._gradients.scaling.gradients_are_scaled = True
 
     def _report(self, reconcile: bool) -> Report:
-        """Describe the open step for all ranks, and leave the sum of their gradients on the leader."""
+        """Describe the open step for all ranks, and leave the sum of their gradients on rank 0."""
         replica, gradients, vector = self._rounds.replica, self._gradients, self._vector
         own = Report(
             layout_signature=self.layout.signature,
             size=vector.numel(),
             dtype=cast(VectorType, str(vector.dtype).removeprefix("torch.")),
+            samples=self._counter.samples,
             flags=self._gradients.accumulator.flags + bytes([reconcile]),
             sums=gradients.means.sums() | {str(index): size for index, size in gradients.optimizer_samples.items()},
             note=pack((read_rates(self.layout.optimizers), gradients.calls)),
         )
-        reports = replica.gather(own)
-        for rank, report in enumerate(reports):
-            if report.layout_signature != own.layout_signature:
-                difference = self.layout.difference(report.layout_signature).replace("in the swarm", f"on rank {rank}")
-                raise SwarmMismatchError(f"The ranks of this peer disagree: {difference}. Make changes on every rank.")
-        if self._counter.samples:  # Otherwise the vector is not read.
-            self._gradients.accumulator.seal()
-            replica.reduce_to_rank_zero(vector)
-        if replica.size > 1:
-            own = merge({f"{rank:06}": report for rank, report in enumerate(reports)})[0]
-        return replace(own, samples=self._counter.samples)
+        return replica.flatten_gradients(gradients.accumulator, self.layout, own)
 
     def _contribution(self, report: Report, *, final: bool = False) -> Contribution:
         self._encoder.cover([parameter for each in self.layout.trained for parameter in each])

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lightning_swarm.config.settings import Settings
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Report
 from lightning_swarm.runtime.client import Rejection, RoundStatus
-from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Recipe, Step, Update
+from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Step, Update
 from lightning_swarm.training.gradients.batch_counter import OUTDATED, Work
 from lightning_swarm.training.gradients.collector import Call, GradientCollector
 from lightning_swarm.training.optim.layout import Layout
@@ -29,9 +30,9 @@ class Submission:
 class OverlappedAlgorithm(ExactAlgorithm, ABC):
     """Steps before `first_step` are exact."""
 
-    def __init__(self, rounds: Rounds, gradients: GradientCollector, recipe: Recipe, first_step: int) -> None:
-        super().__init__(rounds, gradients, recipe)
-        self._first_step = first_step
+    def __init__(self, rounds: Rounds, gradients: GradientCollector, settings: Settings) -> None:
+        super().__init__(rounds, gradients, settings)
+        self._first_step = settings.algorithm.first_overlapped_step or 0
         self._step = -1
         self._pending: Submission | None = None
         self._last_calls: list[Call] = []

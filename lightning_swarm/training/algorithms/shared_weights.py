@@ -28,6 +28,11 @@ class SharedWeights:
         """The local values whose difference is on its way."""
         self._velocity: dict[Parameter, Tensor] = {}
 
+    @property
+    def diverged(self) -> bool:
+        """Whether the module's weights may differ from the shared ones."""
+        return bool(self._shared)
+
     def track(self, parameters: Iterable[Parameter]) -> None:
         """Call this before the parameters move."""
         self._moving.update(parameters)

@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from lightning_swarm.errors import SwarmError
 from lightning_swarm.patches import Patches
@@ -30,14 +37,17 @@ class BatchStream:
     def __init__(
         self,
         loaders: list[Any],
-        batches: Iterator[Any],
+        batches: Iterator[Any] | None,
         length: int | None,
         restart: Callable[[bool], Iterator[Any]],
         batch_size: int | None,
         first_pass: int,
         waiting: AbstractContextManager[None],
     ) -> None:
-        """`restart` begins another pass over `loaders`, with new worker processes if it is passed True."""
+        """`batches` is a pass that has begun, if one has.
+
+        `restart` begins another pass over `loaders`, with new worker processes if it is passed True.
+        """
         self.size = 0
         """The samples in the latest batch."""
         self.position = 0
@@ -47,7 +57,7 @@ class BatchStream:
         self.length = length
         """The batches in a pass, if that is known."""
         self._loaders = loaders
-        self._batches: Iterator[Any] | None = batches
+        self._batches = batches
         self._restart = restart
         self._batch_size = batch_size
         self._pass = first_pass
@@ -151,6 +161,8 @@ def _shuffle(loader: Any, seed: int, patches: Patches) -> bool:
     for part in (loader, *_samplers(loader)):
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             generator.manual_seed(seed)
+        if isinstance(part, DistributedSampler):  # Fabric sets its epoch from a count of its own.
+            patches.set(part, "seed", seed % 2**30)
     owner = _sampler_owner(loader)
     if owner is None:
         return False

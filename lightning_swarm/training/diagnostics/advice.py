@@ -4,17 +4,16 @@ import math
 import time
 from typing import NamedTuple
 
-from lightning_swarm.config.algorithms import DiLoCo
-from lightning_swarm.config.options import Settings
+from lightning_swarm.config.algorithms import Delayed, DiLoCo
+from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import log
+from lightning_swarm.exchange.compressors import COMPRESSIONS
 from lightning_swarm.runtime.client import SwarmClient
 
 WAITING_SHARE = 0.3
 MIN_STEPS, MIN_SECONDS = 10, 30.0
 _MIN_MERGES = 4
 _SKIPPED_STEPS = 2
-# How many times fewer bytes "4bit" sends.
-_SAVING = {"none": 7.75, "fp16": 3.9, "8bit": 2.0}
 # An exchange that is smaller or slower than this is held up by round trips, and one that is faster by the processor.
 _MIN_BYTES, _MIN_BYTES_A_SECOND, _MAX_BYTES_A_SECOND = 30e3, 60e3, 125e6
 _LARGER_STEP = 4
@@ -41,11 +40,9 @@ class Adviser:
         self._calm_steps = 0
 
     def begin_step(self, step: int, *, at_milestone: bool) -> None:
-        algorithm, self._began = self._settings.algorithm, None
+        overlapped_from, self._began = self._settings.algorithm.first_overlapped_step, None
         # Where rounds overlap training, they are still waited for in the warm-up and before validation.
-        exceptional = (algorithm and step < algorithm.warmup_steps) or (
-            at_milestone and (algorithm or self._settings.optimizer.delayed)
-        )
+        exceptional = overlapped_from is not None and (step < overlapped_from or at_milestone)
         if not self._told and not exceptional:
             self._began = self._situation(), self._totals()
 
@@ -61,7 +58,7 @@ class Adviser:
             return
         self._costs.append(Cost._make(now - then for now, then in zip(self._totals(), before, strict=True)))
         self._seconds += self._costs[-1].seconds
-        span = self._settings.algorithm.sync_every if self._settings.algorithm else 1
+        span = self._settings.algorithm.steps_per_round
         if len(self._costs) >= max(MIN_STEPS, _MIN_MERGES * span) and self._seconds >= MIN_SECONDS:
             costs, self._costs, self._seconds = self._costs, [], 0.0
             self._judge(costs)
@@ -89,6 +86,10 @@ class Adviser:
         return Cost(time.monotonic(), waiter.seconds_waited, waiter.seconds_in_transfers, moved)
 
 
+def _bytes_per_value(name: str) -> float:
+    return COMPRESSIONS[name].codec.row_bytes / COMPRESSIONS[name].codec.block if name in COMPRESSIONS else 4.0
+
+
 def advise(step: Cost, settings: Settings) -> str:
     """The cause of an average step's wait, and what to set."""
     computing = max(step.seconds - step.waited, 1e-6)
@@ -103,21 +104,21 @@ def advise(step: Cost, settings: Settings) -> str:
     def either(cause: str, *choices: str) -> str:
         return f"{cause}. On every peer, set {', or '.join(choices)}."
 
-    if algorithm := settings.algorithm:
+    if isinstance(algorithm := settings.algorithm, DiLoCo):
         return either("for merges", diloco(algorithm.sync_every * step.seconds, computing, 2 * algorithm.sync_every))
     if step.exchanging < step.waited / 4:
         larger = f"target_batch_size={_LARGER_STEP * settings.target_batch_size}"
         cause = "mostly for slower peers to finish their batches, which compression cannot help"
         fewer_steps = f"{larger} ({gain(computing + step.waited / _LARGER_STEP)} in samples, with fewer steps)"
         return f"{either(cause, fewer_steps)} Or give the slower peers smaller batches."
-    delayed = settings.optimizer.delayed
+    delayed = isinstance(algorithm, Delayed)
     # A delayed exchange has been under way all through the step.
     speed = step.bytes / (step.seconds if delayed else step.exchanging)
     by_bytes = step.bytes > _MIN_BYTES and _MIN_BYTES_A_SECOND < speed < _MAX_BYTES_A_SECOND
     cause, saving = "for exchanges that compression would not shorten", 1.0
     if by_bytes:
         cause = f"for {step.bytes / 1e6:.3g} MB a step to travel at {speed * 8 / 1e6:.3g} Mbit/s"
-        saving = _SAVING.get(settings.grad_codec, 1.0)
+        saving = _bytes_per_value(settings.grad_codec) / _bytes_per_value("4bit")
     # Where exchanges are most of the wait, the rest is for peers whose exchange ends later, and goes with it.
     removable = step.exchanging if by_bytes and step.exchanging < step.waited / 2 else step.waited
     busy, exchange = max(computing, step.seconds - removable), step.seconds if delayed else removable

@@ -2,11 +2,13 @@
 
 import math
 
+import torch
+
 from lightning_swarm.errors import log
-from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.diagnostics.stats import Totals
 from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE
+from lightning_swarm.training.gradients.collector import GradientCollector
 from lightning_swarm.training.state.reconcile import digests
 
 ZERO_RATE_STEPS = 5
@@ -20,10 +22,14 @@ LITTLE_SHARE = 0.1
 
 
 class Diagnoses:
-    def __init__(self, fit: Fit, steps: Steps) -> None:
-        self._fit = fit
-        self._optimizer = steps.optimizer
-        self._batch_counter = steps.gradients.counter
+    """Warns of overflows, a rate of zero, weights that stand still, and a peer that adds almost nothing."""
+
+    def __init__(self, clock: Clock, gradients: GradientCollector, target_batch_size: int, ranks: int) -> None:
+        self._clock = clock
+        self._gradients = gradients
+        self._batch_counter = gradients.counter
+        self._target = target_batch_size
+        self._ranks = ranks
         self._told: set[str] = set()
         self._batches = self._overflows = self._zero_rate_steps = self._merges = 0
         self._weights: tuple[int, list[int]] | None = None
@@ -35,9 +41,11 @@ class Diagnoses:
         if self._batches % OVERFLOW_BATCHES:
             return
         before, self._overflows = self._overflows, self._batch_counter.dropped[NOT_FINITE]
-        dropped, batches = self._overflows - before, OVERFLOW_BATCHES * self._fit.replica.size
+        dropped, batches = self._overflows - before, OVERFLOW_BATCHES * self._ranks
         if 2 * dropped > batches:
-            half = str(self._fit.loops.trainer.precision).startswith("16")
+            half = self._gradients.scaling.active or any(
+                p.dtype == torch.float16 for p in self._gradients.layout.trained[0]
+            )
             fix = 'Use precision="bf16-mixed" or "32-true"' if half else "Check the data and the loss for NaN"
             self._warn(
                 "most batches overflow",
@@ -51,7 +59,7 @@ class Diagnoses:
         if self._zero_rate_steps == ZERO_RATE_STEPS:
             self._warn(
                 "the learning rate is zero",
-                f"it has been for {ZERO_RATE_STEPS} steps, up to step {self._fit.clock.step:,}. Check the optimizer's "
+                f"it has been for {ZERO_RATE_STEPS} steps, up to step {self._clock.step:,}. Check the optimizer's "
                 'lr, and that the schedule has "interval": "step" and lasts for trainer.estimated_stepping_batches.',
             )
 
@@ -73,7 +81,7 @@ class Diagnoses:
         self._in_company = None
 
     def _check_weights(self, rate: float) -> None:
-        step, parameters = self._fit.clock.step, [each for group in self._optimizer.layout.trained for each in group]
+        step, parameters = self._clock.step, [each for group in self._gradients.layout.trained for each in group]
         before, self._weights = self._weights, (step, digests(parameters))
         if before and before[1] == self._weights[1] and rate:
             half = any(parameter.itemsize < 4 for parameter in parameters)
@@ -93,10 +101,10 @@ class Diagnoses:
             )
 
     def _remedy(self, recent: Totals, peers: int, late: int) -> str:
-        target, pace = self._fit.settings.target_batch_size, self._batch_counter.pace
+        target, pace = self._target, self._batch_counter.pace
         if pace is None:
             return "It would be useful with a larger target_batch_size, as the steps have needed none of its batches."
-        size, step_seconds = pace.samples // self._fit.replica.size, recent.seconds / max(1, recent.steps)
+        size, step_seconds = pace.samples // self._ranks, recent.seconds / max(1, recent.steps)
         if pace.seconds > step_seconds:
             fits = int(size * step_seconds / pace.seconds)
             return (

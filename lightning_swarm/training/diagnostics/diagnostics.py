@@ -1,102 +1,88 @@
-"""Connects a run's batches and steps to what shows and explains them."""
+"""Feeding a run's batches and steps to the checks that explain it."""
 
-import contextlib
-from collections.abc import Iterator
-
-from lightning_swarm.patches import Patches
-from lightning_swarm.strategy._internals.bars import Bars
-from lightning_swarm.strategy._internals.loggers import ExtraFigures
-from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.config.settings import Settings
+from lightning_swarm.errors import log
+from lightning_swarm.protocol.messages import tag
+from lightning_swarm.training.data.source import DataSource
 from lightning_swarm.training.diagnostics.advice import Adviser
 from lightning_swarm.training.diagnostics.diagnoses import Diagnoses
 from lightning_swarm.training.diagnostics.duplicates import Duplicates
 from lightning_swarm.training.diagnostics.outlook import Outlook
 from lightning_swarm.training.diagnostics.stats import StatsCollector
+from lightning_swarm.training.loop import TrainingLoop
 from lightning_swarm.training.metrics.means import read_marks
-from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.rounds import Decision, Rounds
+from lightning_swarm.training.state.training_state import TrainingState
+from lightning_swarm.training.stepper import Stepper
 
 
-class Watch:
-    """Every rank measures, and only the leader speaks."""
+class Diagnostics:
+    """Tells the user what the run has ahead of it, and what holds it back. It exists on rank 0 only."""
 
-    _outlook: Outlook
-
-    def __init__(self, fit: Fit, rounds: Rounds, steps: Steps, patches: Patches) -> None:
-        trainer = fit.loops.trainer
-        self.meter = StatsCollector(fit, rounds, steps)
-        self.figures = ExtraFigures(trainer, patches, self.meter.figures)
-        self._fit = fit
+    def __init__(
+        self,
+        loop: TrainingLoop,
+        state: TrainingState,
+        data: DataSource,
+        rounds: Rounds,
+        stepper: Stepper,
+        stats: StatsCollector,
+        settings: Settings,
+    ) -> None:
+        target, ranks = settings.target_batch_size, rounds.replica.size
+        self._clock = state.clock
         self._rounds = rounds
-        self._swarm = rounds.swarm
-        self._steps = steps
-        self._speaks = False
-        self._bars = Bars(trainer, patches, self._bar_items, lambda: steps.stepped)
-        self._diagnoses = Diagnoses(fit, steps)
-        self._duplicates = Duplicates(fit)
-        self._adviser = Adviser(fit.settings, rounds.swarm)
+        self._stepper = stepper
+        self._gradients = stepper.gradients
+        self._stats = stats
+        self._verbose = settings.verbose
+        self._outlook = Outlook(loop, state, target, ranks)
+        self._diagnoses = Diagnoses(state.clock, stepper.gradients, target, ranks)
+        self._duplicates = Duplicates(state.clock, data, target, ranks)
+        self._adviser = Adviser(settings, rounds.client)
 
-    def start(self) -> None:
-        """Call this once the peer has the state that it trains from."""
-        self.meter.restart()
-        self._speaks = self._fit.replica.rank == 0
-        if self._speaks:
-            self._outlook = Outlook(self._fit)
-
-    @contextlib.contextmanager
-    def downloading(self) -> Iterator[None]:
-        waiter = self._swarm.waiter
-        with Patches() as patches:
-            patches.set(waiter, "show", self._show_download)
-            patches.callback(self._bars.hide_download)
-            yield
-        self.meter.restart()
-        if self._speaks:
-            for part in (self._outlook, self._diagnoses, self._adviser):
-                part.jumped()
+    def jumped(self) -> None:
+        """Note that the peer has taken over another state, so that no measurement spans that."""
+        for part in (self._outlook, self._diagnoses, self._adviser):
+            part.jumped()
 
     def begin_step(self) -> None:
-        if self._speaks and self.meter.peers > 1:
-            self._adviser.begin_step(self._fit.clock.step, at_milestone=self._steps.at_milestone())
-
-    def before_batch(self) -> None:
-        if self._speaks:
-            self._duplicates.before_batch(self._steps.gradients.means, self._rounds.peers)
-
-    def after_batch(self) -> None:
-        stepped = self._steps.stepped
-        merged = stepped and self.meter.note_step()
-        if not self._speaks:
-            return
-        self._diagnoses.after_batch()
-        if not self._outlook.told:
-            self._outlook.after_batch(self._steps.gradients.counter.pace, stepped=stepped)
-        if stepped:
-            self._after_update(merged=merged)
+        """Start measuring a step."""
+        if self._stats.peers > 1:
+            self._adviser.begin_step(self._clock.step, at_milestone=self._stepper.at_milestone())
 
     def end_step(self) -> None:
+        """Stop measuring a step."""
         self._adviser.end_step()
 
-    def _after_update(self, *, merged: bool) -> None:
-        groups = (group for optimizer in self._steps.optimizer.layout.optimizers for group in optimizer.param_groups)
+    def before_batch(self) -> None:
+        """Look at the batch that is about to run."""
+        self._duplicates.before_batch(self._gradients.means, self._rounds.peers)
+
+    def after_batch(self, *, merged: bool) -> None:
+        """Run the checks that are due. `merged` says that the batch ended a step with which a merge came in."""
+        stepped = self._stepper.stepped
+        self._diagnoses.after_batch()
+        if not self._outlook.told:
+            self._outlook.after_batch(self._gradients.counter.pace, stepped=stepped)
+        if not stepped:
+            return
+        groups = (group for optimizer in self._gradients.layout.optimizers for group in optimizer.param_groups)
         # An optimizer that chooses its own rate has none in its groups.
         rate = max((1.0 if group.get("lr") is None else float(group["lr"]) for group in groups), default=1.0)
         self._outlook.after_step(rate)
         self._diagnoses.after_step(rate)
-        if merged and (merge := self._rounds.last_merge):
-            company = self._rounds.peers > 1 and not self._swarm.peer.node.member.resting
-            self._diagnoses.after_merge(self.meter.at_last_merge, self._rounds.peers if company else 1, rate)
-            if company:
-                self._duplicates.after_merge(read_marks(merge.plan.report.sums))
+        if merged and self._rounds.last_merge:
+            self._after_merge(self._rounds.last_merge, rate)
 
-    def _bar_items(self) -> dict[str, str]:
-        meter, target = self.meter, self._fit.settings.target_batch_size
-        items = {"step": self._fit.clock.step, "samples": f"{meter.step_samples}/{target}", "peers": meter.peers}
-        if meter.downloads:
-            items["downloads"] = meter.downloads
-        # As text, or a bar would round them.
-        return {name: str(value) for name, value in items.items()}
-
-    def _show_download(self) -> None:
-        if (download := self._swarm.peer.download) and download.total:
-            self._bars.show_download(download.received, download.total)
+    def _after_merge(self, merge: Decision, rate: float) -> None:
+        client, plan = self._rounds.client, merge.plan
+        company = self._rounds.peers > 1 and not client.peer.node.member.resting
+        self._diagnoses.after_merge(self._stats.at_last_merge, self._rounds.peers if company else 1, rate)
+        if company:
+            self._duplicates.after_merge(read_marks(plan.report.sums))
+        if self._verbose:
+            log.info(
+                f"Swarm: step {plan.head.steps}, {plan.report.samples} samples from {len(plan.sources)} peers, "
+                f"{plan.samples_by_member.get(tag(client.name), 0)} of them from this one."
+            )

@@ -6,8 +6,9 @@ Each peer remembers the fingerprints of its first batches, and sends a few of th
 import secrets
 
 from lightning_swarm.errors import log
-from lightning_swarm.strategy.fit import Fit
+from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.data.batches import fingerprint
+from lightning_swarm.training.data.source import DataSource
 from lightning_swarm.training.metrics.means import Means
 
 # Twice as far as a joiner skips into a stream.
@@ -17,8 +18,13 @@ _MAX_SENDERS = 64
 
 
 class Duplicates:
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
+    """Warns once if another peer reports batches that this one has drawn too."""
+
+    def __init__(self, clock: Clock, data: DataSource, target_batch_size: int, ranks: int) -> None:
+        self._clock = clock
+        self._data = data
+        self._target = target_batch_size
+        self._ranks = ranks
         self._sender = secrets.token_hex(3)
         self._active = True
         self._drawn = self._sent = 0
@@ -30,11 +36,11 @@ class Duplicates:
 
     def before_batch(self, means: Means, peers: int) -> None:
         # Only an endless stream can be repeated by a peer that comes much later.
-        needed = peers > 1 or self._fit.stream.length is None
+        needed = peers > 1 or self._data.stream.length is None
         if not (needed and self._active) or self._drawn >= _REMEMBERED_BATCHES:
             return
         self._drawn += 1
-        step, mark = self._fit.clock.step, fingerprint(self._fit.stream.latest)
+        step, mark = self._clock.step, fingerprint(self._data.stream.latest)
         if mark is None or mark in self._own:
             self._active = False  # Data that is constant, or has been through once, is the same everywhere by nature.
             return
@@ -67,8 +73,8 @@ class Duplicates:
 
     def _is_waste(self, gap: int) -> bool:
         """A finite set comes round in every epoch anyway, so only batches that are close together count."""
-        stream, target = self._fit.stream, self._fit.settings.target_batch_size
+        stream, target = self._data.stream, self._target
         if stream.length is None:
             return True
-        steps_in_pass = stream.length * stream.size * self._fit.replica.size / target
+        steps_in_pass = stream.length * stream.size * self._ranks / target
         return steps_in_pass > _SENT and gap <= steps_in_pass / 10

@@ -5,11 +5,11 @@ from collections import deque
 from typing import NamedTuple
 
 from lightning_swarm.protocol.messages import WORK
-from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.steps import Steps
 from lightning_swarm.telemetry.stats import SwarmStats
+from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.metrics.means import LOSS, read_means
 from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.stepper import Stepper
 
 _RECENT_MERGES = 20
 _LOGGED = (
@@ -36,27 +36,28 @@ class Totals(NamedTuple):
 
 
 class StatsCollector:
-    def __init__(self, fit: Fit, rounds: Rounds, steps: Steps) -> None:
+    def __init__(self, clock: Clock, rounds: Rounds, stepper: Stepper, target_batch_size: int) -> None:
         self.downloads = 0
-        self._fit = fit
+        self._clock = clock
+        self._target = target_batch_size
         self._rounds = rounds
-        self._steps = steps
+        self._stepper = stepper
         self._merges: deque[Totals] = deque(maxlen=_RECENT_MERGES + 1)
         self.restart()
 
     @property
     def peers(self) -> int:
-        swarm = self._rounds.swarm
+        swarm = self._rounds.client
         return len(swarm.members) if swarm.connected else self._rounds.peers
 
     @property
     def step_samples(self) -> int:
-        swarm, own = self._rounds.swarm, self._steps.gradients.expected_samples
-        target = part = self._fit.settings.target_batch_size
+        swarm, own = self._rounds.client, self._stepper.gradients.expected_samples
+        target = part = self._target
         if swarm.connected and self.peers > 1:
             member = swarm.peer.node.member
             share = member.share
-            part = round(share.samples) if share else member.wanted((self._fit.clock.step, WORK))
+            part = round(share.samples) if share else member.wanted((self._clock.step, WORK))
         return min(target, own * target // (part or target))
 
     def restart(self) -> None:
@@ -66,14 +67,14 @@ class StatsCollector:
 
     def note_step(self) -> bool:
         """Return whether a merge has come in."""
-        merged = self._fit.clock.samples != self.at_last_merge.samples
+        merged = self._clock.samples != self.at_last_merge.samples
         if merged:
             self.at_last_merge = self._totals()
             self._merges.append(self.at_last_merge)
         return merged
 
     def read(self) -> SwarmStats:
-        swarm, clock, batch_counter = self._rounds.swarm, self._fit.clock, self._steps.gradients.counter
+        swarm, clock, batch_counter = self._rounds.client, self._clock, self._stepper.gradients.counter
         peer, merge = swarm.peer if swarm.connected else None, self._rounds.last_merge
         # The first merge includes the start-up, so it counts only until there is a second.
         recent = self.at_last_merge.since(self._merges[0] if len(self._merges) > 1 else self._start)
@@ -93,7 +94,7 @@ class StatsCollector:
             refused_updates={name: dict(each) for name, each in peer.events.refused.items()} if peer else {},
             downloads=self.downloads,
             replays=swarm.replays,
-            repairs=self._steps.reconciler.repairs,
+            repairs=self._stepper.reconciler.repairs,
             bytes_sent=peer.links.bytes_sent if peer else 0,
             bytes_received=peer.links.bytes_received if peer else 0,
             seconds_waited=swarm.waiter.seconds_waited,
@@ -107,5 +108,5 @@ class StatsCollector:
         return {f"swarm/{name}": value for name, value in values.items() if value is not None}
 
     def _totals(self) -> Totals:
-        clock, own = self._fit.clock, self._steps.gradients.counter.merged_samples
-        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.swarm.waiter.seconds_waited)
+        clock, own = self._clock, self._stepper.gradients.counter.merged_samples
+        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.client.waiter.seconds_waited)

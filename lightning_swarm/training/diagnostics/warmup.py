@@ -6,22 +6,22 @@ import itertools
 from types import SimpleNamespace
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch.optim import lr_scheduler
 
 from lightning_swarm.training.clock import Clock
+from lightning_swarm.training.loop import TrainingLoop
 
 # Bounds the time that looking ahead takes. Each parameter group counts.
 _MAX_RATES = 20_000
 _MIN_RISES = 5
 
 
-def predict_warmup(trainer: Trainer, clock: Clock, last_step: int | None) -> int | None:
+def predict_warmup(loop: TrainingLoop, clock: Clock, last_step: int | None) -> int | None:
     """The step at which the rate first peaks, or 0 if it does not rise. None if that cannot be worked out."""
-    configs = [config for config in trainer.lr_scheduler_configs if not config.reduce_on_plateau]
+    configs = [config for config in loop.schedulers if not config.reduce_on_plateau]
     if not configs:
         return 0
-    if len(configs) > 1 or not trainer.lightning_module.automatic_optimization:
+    if len(configs) > 1 or not loop.steps_schedulers:
         return None
     config = configs[0]
     unit = config.frequency * (1 if config.interval == "step" else clock.steps_per_epoch or 0)

@@ -64,6 +64,10 @@ class Accumulator:
     def release(self) -> None:
         """Leave the parameters as they were."""
 
+    def has_new_gradients(self) -> bool:
+        """Whether a backward pass has made gradients that have not been taken."""
+        return any(parameter.grad is not None for each in self._parameters for parameter in each)
+
     def take_gradients(self, optimizer: int) -> list[Tensor | None]:
         """Remove an optimizer's gradients from its parameters, and return them."""
         gradients = []
@@ -156,6 +160,7 @@ class InPlaceAccumulator(Accumulator):
         super().__init__(parameters)
         self._unit: float | Tensor = 1.0
         """What the vector must be multiplied by. Autograd knows no weights, so it is kept in the batch's own unit."""
+        self._backward_has_run = False
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, position))
             for position, parameter in enumerate(parameters[0])
@@ -169,6 +174,10 @@ class InPlaceAccumulator(Accumulator):
         self._convert_to(weight)
         for parameter, slot in zip(self._parameters[0], self._slots[0], strict=True):
             parameter.grad = slot
+        self._backward_has_run = False
+
+    def has_new_gradients(self) -> bool:
+        return self._backward_has_run
 
     def take_gradients(self, optimizer: int) -> list[Tensor | None]:
         gradients, slots = super().take_gradients(optimizer), self._slots[optimizer]
@@ -193,4 +202,4 @@ class InPlaceAccumulator(Accumulator):
         self._unit, self._stale = unit, False
 
     def _note_gradient(self, position: int, _: Tensor) -> None:
-        self._used[0][position] = True
+        self._used[0][position] = self._backward_has_run = True

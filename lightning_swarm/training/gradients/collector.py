@@ -13,7 +13,7 @@ from lightning_swarm.training import device
 from lightning_swarm.training.gradients.accumulator import Accumulator, InPlaceAccumulator, find_overflow
 from lightning_swarm.training.gradients.batch_counter import NOT_FINITE, BatchCounter
 from lightning_swarm.training.gradients.scaling import LossScaling
-from lightning_swarm.training.metrics.means import Means
+from lightning_swarm.training.metrics.means import LOSS, Means
 from lightning_swarm.training.optim.layout import Layout
 from lightning_swarm.training.replica.replica import Replica
 
@@ -21,14 +21,19 @@ Call = tuple[str, int, list[int | float]]
 """Something that a manual `training_step` asked for, which has to happen once, with the step."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class BatchOutcome:
     """What a batch has produced besides gradients."""
 
     skipped: bool = False
+    loss: Tensor | None = None
     values: Sequence[tuple[str, Tensor, bool]] = ()
     """Logged values: the name, the value, and whether it is averaged or else summed."""
     calls: Sequence[Call] = ()
+
+    def __post_init__(self) -> None:
+        # Detached, so that no graph outlives its batch.
+        self.loss = self.loss.detach() if isinstance(self.loss, Tensor) and self.loss.numel() == 1 else None
 
 
 @dataclass
@@ -85,7 +90,7 @@ class GradientCollector:
             assert not self.expected_samples
             self.release()  # The old one goes first, so that there are never two.
             dtypes = {parameter.dtype for parameter in layout.trained[0]}
-            in_place = self._in_place and dtypes in ({torch.float32}, {torch.float64})
+            in_place = self._in_place and len(layout.trained) == 1 and dtypes in ({torch.float32}, {torch.float64})
             self.accumulator = (InPlaceAccumulator if in_place else Accumulator)(layout.trained)
 
     def release(self) -> None:
@@ -128,7 +133,7 @@ class GradientCollector:
         # The first batch is waited for, as the swarm needs this peer's speed.
         self._count_batches(keep=int(device.is_asynchronous(self._replica.device) and self.counter.pace is not None))
         if self._in_flight:
-            batch.replica_samples = sum(self._replica.gather(0 if outcome.skipped else batch.size))
+            batch.replica_samples = sum(filter(None, self._replica.agree_on_batch(batch.size * (not outcome.skipped))))
 
     def await_batches(self) -> None:
         """Wait for the device, and count every batch."""
@@ -161,7 +166,7 @@ class GradientCollector:
         """Return whether the batch overflowed on any rank."""
         overflowed, device_seconds = batch.overflow.wait()
         kept = not (overflowed or batch.outcome.skipped)
-        outcomes = self._replica.gather(None if overflowed else batch.size * kept)
+        outcomes = self._replica.agree_on_batch(None if overflowed else batch.size * kept)
         # The host prepares a batch while the device runs the last one, so the slower of the two sets the pace.
         seconds = max(batch.host_seconds, device_seconds)
         self.counter.count(outcomes, batch.size, seconds, overflow_expected=self.scaling.active)
@@ -172,6 +177,8 @@ class GradientCollector:
                 self.optimizer_samples[index] += batch.size
             for name, value, is_mean in batch.outcome.values:
                 self.means.add(name, value, batch.size if is_mean else None)
+            if batch.outcome.loss is not None:
+                self.means.add(LOSS, batch.outcome.loss, batch.size)
         if None in outcomes:
             self._on_overflow()
         return None in outcomes

@@ -10,14 +10,14 @@ from lightning_swarm.exchange.compressors import COMPRESSIONS, Compressor
 from lightning_swarm.exchange.norms import norm_of
 from lightning_swarm.exchange.staging import to_host
 from lightning_swarm.protocol.member import Contribution
-from lightning_swarm.protocol.messages import CodecName, Report
+from lightning_swarm.protocol.messages import Report
 from lightning_swarm.training.rounds import Rounds
 
 
 class VectorEncoder:
     """Turns successive vectors into contributions, on rank 0. The other ranks' contributions are never read."""
 
-    def __init__(self, rounds: Rounds, codec: CodecName) -> None:
+    def __init__(self, rounds: Rounds, codec: str) -> None:
         self._rounds = rounds
         self._codec = codec
         self._tensors: Sequence[Tensor] = ()
@@ -42,7 +42,7 @@ class VectorEncoder:
         self._rows = None
         if self._rounds.replica.rank:
             return Contribution(report)
-        if alone := not self._rounds.swarm.has_company:
+        if alone := not self._rounds.client.has_company:
             self.reset()
             if not final:
                 return Contribution(report, solo=True)

@@ -11,9 +11,21 @@ from torch.nn import Module, ModuleDict, ModuleList
 from torch.utils.checkpoint import checkpoint
 
 from lightning_swarm.errors import printable
+from lightning_swarm.patches import Patches
 
 
-def select(model: Module, wanted: Sequence[str | type]) -> list[Module]:
+def apply(model: Module, wanted: Sequence[str | type], patches: Patches) -> None:
+    """Make the modules that match `wanted` recompute their activations, until `patches` is closed."""
+    modules = _select(model, wanted)
+    for module in modules:
+        patches.set(module, "forward", checkpointed_forward(module))
+    for module in model.modules() if modules else ():
+        # A transformers model would otherwise append to its cache of keys again in the second pass.
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            patches.set(module.config, "use_cache", False)
+
+
+def _select(model: Module, wanted: Sequence[str | type]) -> list[Module]:
     """The outermost modules that match a class, a class name, or a pattern of module names."""
     named = [(name, module) for name, module in model.named_modules() if name]
     # Containers have no forward, and a pattern like "blocks.*" means their items.

@@ -8,7 +8,8 @@ import torch
 from torch.nn import Module
 from torch.optim import SGD, Optimizer
 
-from lightning_swarm.config.options import Settings
+from lightning_swarm.config.algorithms import DiLoCo
+from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import log
 from lightning_swarm.exchange.compressors import COMPRESSIONS
 from lightning_swarm.training.optim.eight_bit import is_bitsandbytes
@@ -59,7 +60,7 @@ def estimate(module: Module, optimizers: Sequence[Optimizer], settings: Settings
     )
     offloaded = settings.optimizer.offload_optimizer and device.type != "cpu"
     reused = settings.optimizer.reuse_grad_buffers and gradients >= 4 * values
-    vector, diloco = max(4 * values, gradients), settings.algorithm
+    vector, diloco = max(4 * values, gradients), settings.algorithm if isinstance(settings.algorithm, DiLoCo) else None
     codecs = [settings.grad_codec, diloco.compression if diloco and not offloaded else None]
     copies = [COMPRESSIONS[name].compressor.state_copies for name in codecs if name in COMPRESSIONS]
     return Estimate(
@@ -85,14 +86,15 @@ def report(needs: Estimate, settings: Settings, device: torch.device) -> None:
         log.info(line)
 
 
-def explain_out_of_memory(error: BaseException, needs: Estimate, settings: Settings, device: torch.device) -> None:
-    advice = f"Besides activations, training needs: {needs}. {savings(needs, settings, device)}"
-    error.args = (f"{error}\n\n{advice}", *error.args[1:])
-
-
-def is_out_of_memory(error: BaseException) -> bool:
+def explain_out_of_memory(
+    error: BaseException, module: Module, optimizers: Sequence[Optimizer], settings: Settings, device: torch.device
+) -> None:
+    """If `error` is a lack of memory, add to its message the settings that would save some."""
     on_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_host or isinstance(error, torch.cuda.OutOfMemoryError) or type(error) is MemoryError
+    if on_host or isinstance(error, torch.cuda.OutOfMemoryError) or type(error) is MemoryError:
+        needs = estimate(module, optimizers, settings, device)
+        advice = f"Besides activations, training needs: {needs}. {savings(needs, settings, device)}"
+        error.args = (f"{error}\n\n{advice}", *error.args[1:])
 
 
 def savings(needs: Estimate, settings: Settings, device: torch.device) -> str:
@@ -108,7 +110,7 @@ def savings(needs: Estimate, settings: Settings, device: torch.device) -> str:
         amount = f", which had reached {size(activations)}" * (activations > 0)
         lines.append(f'memory={{"activation_checkpointing": ["YourBlock"]}} would save most activations{amount}')
     lines.append("a smaller batch saves activations in proportion, and leaves the step as it is")
-    return "In SwarmStrategy:\n" + "\n".join(f"  - {line}" for line in lines)
+    return "Of the swarm's options:\n" + "\n".join(f"  - {line}" for line in lines)
 
 
 def _state_bytes(optimizer: Optimizer, group: dict[str, object], itemsize: int) -> float:

@@ -26,7 +26,7 @@ class Gathered:
 
 def gather(rounds: Rounds, key: Key, own: bytes, max_bytes: int) -> Gathered:
     """The first round tells the sizes, and the second sums vectors in which each member fills its own slot."""
-    name = rounds.replica.on_rank_zero(lambda: tag(rounds.swarm.name).hex())
+    name = rounds.replica.on_rank_zero(lambda: tag(rounds.client.name).hex())
     told = rounds.run_round(key, lambda: Contribution(Report(sums={name: len(own)})))
     if not isinstance(told, Decision):
         return Gathered([], in_time=False)

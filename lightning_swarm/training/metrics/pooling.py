@@ -1,6 +1,6 @@
 """Making what was logged for a validation or an epoch one value on all peers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import msgspec
 import torch
@@ -11,8 +11,7 @@ from lightning_swarm.errors import log, printable
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import Report
 from lightning_swarm.protocol.reports import add_sums
-from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.metrics.gather import GATHER_PHASES, gather
 from lightning_swarm.training.metrics.means import Means, read_means
 from lightning_swarm.training.metrics.metric_states import (
@@ -27,6 +26,8 @@ from lightning_swarm.training.rounds import Decision, Rounds
 MAX_STATE_BYTES = 8 << 20
 """For the states of all metrics on all peers together. Each device has an equal part."""
 
+LoggedValue = tuple[str, Tensor, float | None]
+"""A name, a value, and the samples behind it, or None for a sum."""
 _States = dict[str, State | None]
 """One device's metrics. None stands for one that it cannot give."""
 _Pooled = dict[str, tuple[Tensor, int]]
@@ -34,28 +35,25 @@ _Pooled = dict[str, tuple[Tensor, int]]
 
 
 class Pooling:
-    def __init__(self, fit: Fit, rounds: Rounds, steps: Steps) -> None:
+    """Averages logged values over all peers, and merges the states of torchmetrics objects."""
+
+    def __init__(self, clock: Clock, rounds: Rounds) -> None:
         self.peers: dict[str, int] = {}
         """For each logged `Metric`, the peers that its latest value covers."""
-        self._clock = fit.clock
-        self._replica = fit.replica
+        self._clock = clock
+        self._replica = rounds.replica
         self._rounds = rounds
-        self._steps = steps
         self._told: set[str] = set()
 
     def is_decided(self, phase: int) -> bool:
-        """Whether the others have pooled without this peer. For the leader."""
+        """Whether the others have pooled without this peer. For rank 0."""
         phases = range(phase, phase + GATHER_PHASES + 1)
-        return any(self._rounds.swarm.is_decided((self._clock.step, each)) for each in phases)
+        return any(self._rounds.client.is_decided((self._clock.step, each)) for each in phases)
 
-    def pool(self, phase: int) -> int:
-        """Return the fewest peers that a `Metric` covers, or 0 if none was logged."""
-        logged = self._steps.logged
-        values, metrics = list(logged.epoch_values()), logged.epoch_metrics()
-        peers = dict.fromkeys(metrics, 1)
-        company = self._replica.on_rank_zero(lambda: len(self._rounds.swarm.members) > 1 or self.is_decided(phase))
-        # A peer takes part in one round at a time, so one that validates or stops between two merges pools nothing.
-        if self._steps.optimizer.settled and (company or self._replica.size > 1):
+    def pool(self, phase: int, values: Sequence[LoggedValue], metrics: dict[str, Metric]) -> dict[str, float] | None:
+        """Return the swarm's values, or None if there was nobody to pool with. `metrics` are behind some of them."""
+        company = self._replica.on_rank_zero(lambda: len(self._rounds.client.members) > 1 or self.is_decided(phase))
+        if company or self._replica.size > 1:
             pooled: _Pooled = {}
             in_time = True
             if company and any(self._replica.gather(bool(metrics))):
@@ -70,12 +68,12 @@ class Pooling:
                 lambda: Contribution(Report(sums=add_sums(self._replica.gather(means.sums())))),
             )
             if isinstance(outcome, Decision):
-                logged.set_epoch_values(read_means(outcome.plan.report.sums))
-                peers = {
-                    name: pooled[name][1] if name in pooled else len(outcome.plan.samples_by_member) for name in metrics
+                plan = outcome.plan
+                self.peers |= {
+                    name: pooled[name][1] if name in pooled else len(plan.samples_by_member) for name in metrics
                 }
-        self.peers |= peers
-        return min(peers.values(), default=0)
+                return read_means(plan.report.sums)
+        return None
 
     def _pool_states(self, phase: int, metrics: dict[str, Metric]) -> tuple[_Pooled, bool]:
         """Also returns whether this peer was in time."""

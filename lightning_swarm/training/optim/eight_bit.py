@@ -7,18 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_swarm.config.options import OPTIMIZER_STATES, load_bitsandbytes
 from lightning_swarm.errors import SwarmError
 
-STATES = {"8bit": "{}8bit", "paged": "Paged{}", "paged_8bit": "Paged{}8bit"}
 _WITHOUT_COUNTERPART = ("amsgrad", "maximize")
-
-
-def load_bitsandbytes() -> Any:
-    try:
-        import bitsandbytes  # Only here, as it is optional and slow to import.
-    except ImportError:
-        raise ValueError("optimizer_state needs bitsandbytes. Install it with: pip install bitsandbytes") from None
-    return bitsandbytes
 
 
 def is_bitsandbytes(optimizer: Optimizer) -> bool:
@@ -38,7 +30,7 @@ def convert(optimizer: Optimizer, state: str) -> Optimizer:
         unlike.append("weight_decay")  # bitsandbytes always decays as AdamW does.
     if unlike:
         raise SwarmError(f'optimizer_state="{state}" would change what {name}\'s {unlike[0]} does. Use plain AdamW.')
-    kind = getattr(load_bitsandbytes().optim, STATES[state].format(name))
+    kind = getattr(load_bitsandbytes().optim, OPTIMIZER_STATES[state].format(name))
     accepted = inspect.signature(kind).parameters
     settings = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     converted: Optimizer = kind([{"params": group["params"]} for group in groups], **settings)

@@ -1,58 +1,62 @@
-"""The trainer's optimizers and schedulers: noticing what the user changes, and saving and restoring the result."""
+"""The loop's optimizers and schedulers: noticing what the user changes, and saving and restoring the result."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_swarm.config.changes import Plan
-from lightning_swarm.config.options import Settings
+from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmError, SwarmMismatchError, log, printable
 from lightning_swarm.patches import Patches
-from lightning_swarm.strategy._internals import Loops
+from lightning_swarm.training.clock import Clock
+from lightning_swarm.training.loop import SchedulerConfig, TrainingLoop
 from lightning_swarm.training.optim import blueprint, eight_bit
+from lightning_swarm.training.optim.change_plan import ChangePlan
 from lightning_swarm.training.optim.layout import Layout, carry_state_by_name
 from lightning_swarm.training.optim.offload import on_host
 from lightning_swarm.training.optim.rates import Rates, impose_rates, read_rates
 from lightning_swarm.training.optim.schedulers import SchedulerBindings, attach, nested, optimizer_of
 
-_CONFIG_FIELDS = [field.name for field in fields(LRSchedulerConfig) if field.name != "scheduler"]
+_CONFIG_FIELDS = [field.name for field in fields(SchedulerConfig) if field.name != "scheduler"]
 # Fine-tuning callbacks switch these along with `requires_grad`.
 _MODULE_SWITCHES = ("training", "track_running_stats")
 
 
-class Optimization:
-    def __init__(self, loops: Loops, settings: Settings) -> None:
-        self.plan = Plan(settings.changes, loops.trainer)
+class OptimizerTracker:
+    """Follows changes to the optimizers and schedulers, so that they count once and can be restored elsewhere."""
+
+    def __init__(self, loop: TrainingLoop, settings: Settings) -> None:
+        self.plan = ChangePlan(settings.changes, loop)
         self.bindings = SchedulerBindings()
         self.configured = 0
         """How often `configure_optimizers` has been called for this run."""
         self.layout: Layout | None = None
-        self._loops = loops
+        self._loop = loop
         self._offload = settings.optimizer.offload_optimizer
         self._state_format = settings.memory.optimizer_state
-        self._strategy = loops.trainer.strategy
-        self._module = loops.trainer.lightning_module
-        self._configs: list[LRSchedulerConfig] = []
+        self._module = loop.module
+        self._configs: list[SchedulerConfig] = []
         self._switches: dict[str, dict[str, bool]] = {}
         self._waiting_schedulers: tuple[Any, Any] | None = None
         self._patches = Patches()
-        self._wrappers: list[Any] = []
+        self._guarded = False
+        self._wrappers: Sequence[Any] = ()
         self._before_step = self._after_step = self._summary()
 
     def close(self) -> None:
+        """Leave the optimizers as they were."""
+        self._guarded = False
         self._patches.close()
 
     def refresh(self, *, convert: bool = True) -> Layout:
         """Take up whatever has changed. Cheap if nothing has. `convert` applies `optimizer_state` to new optimizers."""
         if convert and self._state_format:
             self._convert_new_optimizers(self._state_format)
-        wrappers = self._loops.refresh_optimizer_wrappers()
-        optimizers, layout = self._strategy.optimizers, self.layout
+        wrappers = self._loop.optimizer_wrappers()
+        optimizers, layout = self._loop.optimizers, self.layout
         regrouped = layout is None or not layout.matches(optimizers)
         if layout is None or regrouped:
             previous, layout = layout, Layout(self._module, optimizers)
@@ -64,44 +68,50 @@ class Optimization:
                 if eight_bit.is_bitsandbytes(optimizer):
                     eight_bit.fill_in_defaults(optimizer)
                 elif previous and optimizer not in previous.optimizers and not self._offload:
-                    self._loops.move_state_to_device(optimizer)
+                    self._loop.adopt(optimizer)
             self.layout = layout
-        if wrappers is not self._wrappers:
-            self._wrappers = wrappers
+        if wrappers is not self._wrappers or regrouped or not self._guarded:
+            self._wrappers, self._guarded = wrappers, True
             self._patches.close()
             for optimizer in [*wrappers, *optimizers]:
                 self._patches.wrap(optimizer, "add_param_group", _add_group_once)
-        configs = self._strategy.lr_scheduler_configs
+        configs = self._loop.schedulers
         self.bindings.refresh(optimizers, [config.scheduler for config in configs], regrouped=regrouped)
         self._configs = [replace(config) for config in configs]
         return layout
 
     def end_step(self) -> None:
+        """Note the rates after the schedulers' step, so that later edits are known to be the user's."""
         self._after_step = self._summary()
 
     def begin_step(self) -> Layout:
+        """Return the layout for the step that is about to get its first gradient."""
         layout = self.refresh()
         self._before_step = self._summary()
         return layout
 
     def absorb_repeats(self) -> Layout:
-        """A batch hook that tests `global_step` makes its change again for each local batch of that step.
+        """Undo repetitions of a change, and return the layout.
 
-        Peers run different numbers of them, so the change has to count once.
+        A batch hook that tests `global_step` fires for each local batch of that step, and peers run different numbers.
         """
         assert self.layout is not None
         if self._before_step == self._after_step:
             return self.layout
         if self._state_format:
             self._convert_new_optimizers(self._state_format)
-        optimizers = self._strategy.optimizers
+        optimizers = self._loop.optimizers
         if self.layout.matches(optimizers):
             impose_rates(optimizers, self._before_step[0])
         elif not self.layout.trains_alike(Layout(self._module, optimizers)):
             return self.layout
         return self.refresh()
 
-    def make_planned_changes(self, numbers: list[int]) -> None:
+    def make_due_changes(self, clock: Clock) -> None:
+        """Make the planned changes whose step or epoch has come."""
+        self._make_changes(self.plan.due(clock.step, clock.epoch))
+
+    def _make_changes(self, numbers: list[int]) -> None:
         for number in numbers:
             self.refresh()
             self.plan.make(number)
@@ -109,21 +119,22 @@ class Optimization:
     @contextlib.contextmanager
     def as_at_last_refresh(self) -> Iterator[None]:
         """Hide changes made in the middle of a step. Peers with one batch in it would see them only afterwards."""
-        self._loops.refresh_optimizer_wrappers()
-        if self.layout is None or self.layout.matches(self._strategy.optimizers):
+        self._loop.optimizer_wrappers()
+        if self.layout is None or self.layout.matches(self._loop.optimizers):
             yield
             return
+        later_configs, self._loop.schedulers = self._loop.schedulers, self._configs
         try:
-            with self.layout.imposed(self._module, self._strategy.optimizers), Patches() as patches:
-                patches.set(self._strategy, "lr_scheduler_configs", self._configs)
-                self._loops.refresh_optimizer_wrappers()
+            with self.layout.imposed(self._module, self._loop.optimizers):
+                self._loop.optimizer_wrappers()
                 yield
         finally:
-            self._loops.refresh_optimizer_wrappers()
+            self._loop.schedulers = later_configs
+            self._loop.optimizer_wrappers()
 
     def describe(self) -> dict[str, Any]:
-        """Everything but the optimizers' and schedulers' own states."""
-        optimizers = self._strategy.optimizers
+        """Describe everything but the optimizers' and schedulers' own states."""
+        optimizers = self._loop.optimizers
         return {
             "configured": self.configured,
             "changes_made": list(self.plan.made),
@@ -133,25 +144,28 @@ class Optimization:
             "schedulers": [
                 blueprint.describe_scheduler(config.scheduler, optimizers)
                 | {"config": {name: getattr(config, name) for name in _CONFIG_FIELDS}}
-                for config in self._strategy.lr_scheduler_configs
+                for config in self._loop.schedulers
             ],
         }
 
     def states(self) -> dict[str, Any]:
-        """Under the keys that a checkpoint has for them."""
+        """Return those states, under the keys that a checkpoint has for them."""
         return {
-            "optimizer_states": [blueprint.optimizer_state(optimizer) for optimizer in self._strategy.optimizers],
-            "lr_schedulers": [config.scheduler.state_dict() for config in self._strategy.lr_scheduler_configs],
+            "optimizer_states": [blueprint.optimizer_state(optimizer) for optimizer in self._loop.optimizers],
+            "lr_schedulers": [config.scheduler.state_dict() for config in self._loop.schedulers],
         }
 
     def restore(self, description: Mapping[str, Any], states: Mapping[str, Any], *, reconfigure: bool) -> None:
-        """`reconfigure` runs `configure_optimizers` again, as what it read from the trainer was not yet the run's."""
-        strategy = self._strategy
+        """Rebuild what `describe` and `states` returned.
+
+        With `reconfigure`, the loop builds its optimizers anew first, as it has assumed another length of the run.
+        """
+        loop = self._loop
         if reconfigure or description["configured"] > self.configured:
-            strategy.setup_optimizers(self._loops.trainer)
+            loop.reconfigure()
             self.plan.made = []
         self.configured = description["configured"]
-        self.make_planned_changes(description["changes_made"])
+        self._make_changes(description["changes_made"])
         self.refresh()
         frozen = set(description["frozen"])
         for name, parameter in self._module.named_parameters():
@@ -161,16 +175,14 @@ class Optimization:
                 if switch in _MODULE_SWITCHES:
                     setattr(module, switch, value)
         saved = description["optimizers"]
-        own = _padded(strategy.optimizers, len(saved))
-        strategy.optimizers = [
-            blueprint.arrange_optimizer(*each, self._module) for each in zip(saved, own, strict=True)
-        ]
+        own = _padded(loop.optimizers, len(saved))
+        loop.optimizers = [blueprint.arrange_optimizer(*each, self._module) for each in zip(saved, own, strict=True)]
         try:
             self.refresh(convert=False)  # This matches the functions of a LambdaLR to the restored groups.
         except SwarmError:
-            strategy.lr_scheduler_configs = []  # The run's own schedulers are rebuilt below.
+            loop.schedulers = []  # The run's own schedulers are rebuilt below.
             self.refresh(convert=False)
-        for optimizer, plan, state in zip(strategy.optimizers, saved, states["optimizer_states"], strict=True):
+        for optimizer, plan, state in zip(loop.optimizers, saved, states["optimizer_states"], strict=True):
             blueprint.load_optimizer_state(optimizer, plan, state, self._module, self._load_state)
             if self._state_format and not eight_bit.is_bitsandbytes(optimizer):
                 log.warning(f"Swarm: the run uses {type(optimizer).__name__}, so optimizer_state has no effect here.")
@@ -181,22 +193,26 @@ class Optimization:
         self._switches = description["switches"]
 
     def load_plain(self, states: Sequence[dict[str, Any]]) -> None:
+        """Load the optimizer states of a checkpoint of plain Lightning."""
         if self._state_format:
             raise SwarmError(
                 "A checkpoint of plain Lightning holds the state of another optimizer than optimizer_state makes. "
                 "Leave that option unset, or load only the weights, with load_from_checkpoint."
             )
-        for optimizer, state in zip(self._strategy.optimizers, states, strict=False):
+        for optimizer, state in zip(self._loop.optimizers, states, strict=False):
             self._load_state(optimizer, state)
 
     def restore_schedulers(self, *, last_chance: bool) -> None:
-        """A scheduler that holds functions can only come from this peer's own code, perhaps from a hook yet to run."""
+        """Restore the schedulers that are still waiting for it.
+
+        One that holds functions can only come from this peer's own code, perhaps from a hook that has yet to run.
+        """
         if self._waiting_schedulers is None:
             return
         saved, states = self._waiting_schedulers
-        own = _padded([config.scheduler for config in self._strategy.lr_scheduler_configs], len(saved))
+        own = _padded([config.scheduler for config in self._loop.schedulers], len(saved))
         schedulers = [
-            blueprint.arrange_scheduler(*pair, self._strategy.optimizers) for pair in zip(saved, own, strict=True)
+            blueprint.arrange_scheduler(*pair, self._loop.optimizers) for pair in zip(saved, own, strict=True)
         ]
         if None in schedulers:
             if last_chance:
@@ -208,8 +224,9 @@ class Optimization:
             return
         for scheduler, state in zip(schedulers, states, strict=True):
             scheduler.load_state_dict(dict(state))
-        self._strategy.lr_scheduler_configs = [
-            LRSchedulerConfig(scheduler, **each["config"]) for scheduler, each in zip(schedulers, saved, strict=True)
+        self._loop.schedulers = [
+            self._loop.scheduler_config(scheduler, **each["config"])
+            for scheduler, each in zip(schedulers, saved, strict=True)
         ]
         self._waiting_schedulers = None
         self.bindings.reset()
@@ -219,24 +236,24 @@ class Optimization:
             blueprint.load_state_dict(optimizer, state)
 
     def _convert_new_optimizers(self, state_format: str) -> None:
-        self._loops.refresh_optimizer_wrappers()
-        optimizers, known = self._strategy.optimizers, self.layout.optimizers if self.layout else []
+        self._loop.optimizer_wrappers()
+        optimizers, known = self._loop.optimizers, self.layout.optimizers if self.layout else []
         for index, optimizer in enumerate(optimizers):
             if optimizer not in known and not eight_bit.is_bitsandbytes(optimizer):
                 optimizers[index] = eight_bit.convert(optimizer, state_format)
-                for config in self._strategy.lr_scheduler_configs:
+                for config in self._loop.schedulers:
                     for scheduler in nested(config.scheduler) if optimizer_of(config.scheduler, [optimizer]) else ():
                         attach(scheduler, optimizers[index])
 
     def _summary(self) -> tuple[Rates, list[object]]:
-        parts = [self.layout, *(config.scheduler for config in self._strategy.lr_scheduler_configs)]
-        return read_rates(self._strategy.optimizers), parts
+        parts = [self.layout, *(config.scheduler for config in self._loop.schedulers)]
+        return read_rates(self._loop.optimizers), parts
 
     def _read_switches(self) -> dict[str, dict[str, bool]]:
         return {
             name: {switch: getattr(module, switch) for switch in _MODULE_SWITCHES if hasattr(module, switch)}
             for name, module in self._module.named_modules()
-            if not self._loops.trainer.validating
+            if not self._loop.validating
         }
 
 

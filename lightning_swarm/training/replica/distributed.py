@@ -1,6 +1,6 @@
-"""A team of several ranks, over `torch.distributed`.
+"""A replica of several ranks, over `torch.distributed`.
 
-Small messages go between the leader and one rank at a time, on a gloo group of their own, so that a wait or an error
+Small messages go between rank 0 and one rank at a time, on a gloo group of their own, so that a wait or an error
 can name the rank. A rank that fails leaves its cause in the process group's store for the others to report.
 """
 
@@ -11,12 +11,18 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 
-from lightning_swarm.errors import SwarmError, printable
+from lightning_swarm.errors import SwarmError, SwarmMismatchError, printable
+from lightning_swarm.protocol.messages import Report
+from lightning_swarm.protocol.reports import merge
 from lightning_swarm.runtime.watchdog import Watchdog
+from lightning_swarm.training.gradients.accumulator import Accumulator
+from lightning_swarm.training.optim.layout import Layout
 from lightning_swarm.training.replica.replica import Replica
 from lightning_swarm.training.state.serialization import as_bytes
 
@@ -29,6 +35,8 @@ _STUCK_ADVICE = "It is stuck in its loader, in a hook, or in a collective that t
 
 
 class DistributedReplica(Replica):
+    """A copy of the model on each rank of the default process group."""
+
     def __init__(self, watchdog: Watchdog, device: torch.device, timeout: float, first_timeout: float) -> None:
         super().__init__(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -82,11 +90,33 @@ class DistributedReplica(Replica):
             if self.rank and data.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
 
-    def reduce_to_rank_zero(self, tensor: Tensor) -> None:
-        with self.collective("the sum of the gradients"):
-            dist.reduce(tensor, 0, group=self._control if tensor.is_cpu else None)
-        if self.rank:
-            tensor.zero_()
+    def flatten_gradients(self, accumulator: Accumulator, layout: Layout, report: Report) -> Report:
+        reports, vector = self.gather(report), accumulator.vector
+        for rank, other in enumerate(reports):
+            if other.layout_signature != report.layout_signature:
+                difference = layout.difference(other.layout_signature).replace("in the swarm", f"on rank {rank}")
+                raise SwarmMismatchError(f"The ranks of this peer disagree: {difference}. Make changes on every rank.")
+        if report.samples:
+            accumulator.seal()
+            with self.collective("the sum of the gradients"):
+                dist.reduce(vector, 0, group=self._control if vector.is_cpu else None)
+            if self.rank:
+                vector.zero_()  # The step may want more batches, and another sum.
+        merged = merge({f"{rank:06}": replace(other, samples=0) for rank, other in enumerate(reports)})[0]
+        return replace(merged, samples=report.samples)
+
+    def load_state(self, download: Callable[[], list[np.ndarray] | None]) -> list[np.ndarray] | None:
+        blobs: list[np.ndarray] = []
+
+        def download_and_measure() -> list[int] | None:
+            blobs.extend(download() or ())
+            return [blob.size for blob in blobs] or None
+
+        if (sizes := self.on_rank_zero(download_and_measure)) is None:
+            return None
+        blobs = blobs or [np.empty(size, np.uint8) for size in sizes]
+        self.broadcast(map(torch.from_numpy, blobs))
+        return blobs
 
     def collective(self, what: str) -> contextlib.AbstractContextManager[None]:
         return self._waiting(f"this peer's other ranks, in {what}", "another rank")
@@ -95,7 +125,7 @@ class DistributedReplica(Replica):
         if self._failure:
             raise SwarmError(self._failure)
         if self._leading and time.monotonic() > self._last_sign + _POLL_SECONDS:
-            self._tell_all((_STILL_WAITING, None))  # The leader's own deadlines decide how long is too long.
+            self._tell_all((_STILL_WAITING, None))  # Rank 0's own deadlines decide how long is too long.
             self._last_sign = time.monotonic()
 
     def announce_failure(self, error: BaseException) -> None:

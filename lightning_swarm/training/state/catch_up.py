@@ -1,42 +1,46 @@
 """Taking over the swarm's state, at the start or in the middle of a run."""
 
+from dataclasses import asdict
+
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.strategy.fit import Fit
-from lightning_swarm.strategy.steps import Steps
+from lightning_swarm.training.clock import Clock
+from lightning_swarm.training.loop import TrainingLoop
 from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.state import serialization
 from lightning_swarm.training.state.snapshots import Snapshots, State
 
 
-class CatchingUp:
-    def __init__(self, fit: Fit, rounds: Rounds, snapshots: Snapshots, steps: Steps) -> None:
-        self._fit = fit
+class CatchUp:
+    """Downloads a snapshot and loads it, on every rank."""
+
+    def __init__(
+        self, loop: TrainingLoop, clock: Clock, rounds: Rounds, snapshots: Snapshots, *, own_epoch_length: bool
+    ) -> None:
+        """`own_epoch_length` says that the user has set the length of an epoch, which the swarm may overrule."""
+        self._loop = loop
+        self._clock = clock
         self._rounds = rounds
         self._snapshots = snapshots
-        self._steps = steps
+        self._own_epoch_length = own_epoch_length
         self._load_again: State | None = None
-        self._jumped_from: int | None = None
 
     def download(self) -> bool:
-        """False if no member had the state any longer, so that this peer goes on from its own."""
-        fit, clock = self._fit, self._fit.clock
-        self._steps.abandon()
+        """Return False if no member had the state any longer, so that this peer goes on from its own."""
+        clock, rounds = self._clock, self._rounds
         own_step, own_steps_per_epoch = clock.step, clock.steps_per_epoch
-        state = self._snapshots.download()
-        self._rounds.outdated = False
-        if state is None:
-            fit.replica.on_rank_zero(self._go_on_alone)
+        blobs = rounds.download(self._snapshots.frozen_digests)
+        if blobs is None:
+            rounds.replica.on_rank_zero(self._go_on_alone)
             return False
-        self._rounds.merged_step = fit.replica.on_rank_zero(lambda: self._rounds.swarm.applied.steps)
-        reconfigure = fit.follow_clock(state["clock"])
-        fit.loops.start_at(clock, in_epoch=False)
-        self._snapshots.load(state, reconfigure=reconfigure)
-        self._steps.reconciler.remember_buffers()
-        fit.take_own_order()
-        self._load_again, self._jumped_from = state, own_step
-        if self._rounds.swarm.connected:
+        snapshot = self._load_again = serialization.unflatten(blobs)
+        vars(clock).update(asdict(Clock(**snapshot["clock"])))
+        self._loop.follow(clock)
+        other_epochs = clock.steps_per_epoch != own_steps_per_epoch
+        self._snapshots.load(snapshot, reconfigure=other_epochs)
+        if rounds.replica.rank == 0:
             own = f", in place of its own at step {own_step}" if own_step else ""
             log.info(f"Swarm: this peer took over the swarm's state at step {clock.step}{own}.")
-            if reconfigure and (fit.settings.samples_per_epoch or fit.loops.trainer.limit_train_batches != 1.0):
+            if other_epochs and self._own_epoch_length:
                 log.warning(
                     f"Swarm: an epoch has {clock.steps_per_epoch} steps in this run, and not the {own_steps_per_epoch} "
                     "that this peer's samples_per_epoch and limit_train_batches ask for. The first peer decides."
@@ -44,19 +48,14 @@ class CatchingUp:
         return True
 
     def after_start_hooks(self) -> None:
-        """The donor had run this step's hooks, and now this peer has too. What they changed must not count twice."""
+        """Load the snapshot again. Its donor had run this step's hooks too, and their changes must count once."""
         if self._load_again:
-            state, self._load_again = self._load_again, None
-            self._snapshots.load(state, reconfigure=False)
-
-    def end_step(self) -> None:
-        if self._jumped_from is not None:
-            self._fit.loops.save_checkpoints_jumped_over(self._jumped_from, self._fit.clock.step)
-            self._jumped_from = None
+            snapshot, self._load_again = self._load_again, None
+            self._snapshots.load(snapshot, reconfigure=False)
 
     def _go_on_alone(self) -> None:
-        swarm, clock = self._rounds.swarm, self._fit.clock
-        lost_step = swarm.applied.steps
+        client, clock = self._rounds.client, self._clock
+        lost_step = client.applied.steps
         if lost_step and not clock.step:
             raise SwarmError(
                 f"The swarm was at step {lost_step}, but its last member left before this peer had the state. "
@@ -64,4 +63,4 @@ class CatchingUp:
             )
         if lost_step:
             log.warning(f"Swarm: every member with the state of step {lost_step} is gone. Going on from {clock.step}.")
-        swarm.start_over(clock.step, clock.samples)
+        client.start_over(clock.step, clock.samples)

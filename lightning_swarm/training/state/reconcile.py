@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from lightning_swarm.errors import log
 from lightning_swarm.protocol.member import Contribution
-from lightning_swarm.protocol.messages import CodecName, Key, Report
+from lightning_swarm.protocol.messages import Key, Report
 from lightning_swarm.protocol.spec import pack
 from lightning_swarm.training.gradients.accumulator import find_overflow
 from lightning_swarm.training.gradients.encoder import VectorEncoder
@@ -38,7 +38,7 @@ def digests(tensors: Iterable[Tensor]) -> list[int]:
 
 
 class Reconciler:
-    def __init__(self, module: Module, rounds: Rounds, codec: CodecName) -> None:
+    def __init__(self, module: Module, rounds: Rounds, codec: str) -> None:
         self.repairs = 0
         """How often parameters were found to differ."""
         self._module = module
@@ -99,7 +99,7 @@ class Reconciler:
                 )
         return True
 
-    def _average(self, key: Key, tensors: list[Tensor], weight: int, codec: CodecName) -> None:
+    def _average(self, key: Key, tensors: list[Tensor], weight: int, codec: str) -> None:
         double = any(tensor.dtype == torch.float64 for tensor in tensors)
         vector = torch.cat([tensor.flatten().to(torch.float64 if double else torch.float32) for tensor in tensors])
         vector *= weight

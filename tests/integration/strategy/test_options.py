@@ -4,16 +4,29 @@ import inspect
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 
 from lightning_swarm import NetworkOptions, OptimizerOptions, SwarmError, SwarmStrategy
 from lightning_swarm.config.hivemind_arguments import REFUSED
+from lightning_swarm.config.settings import check_settings
 from lightning_swarm.transport.engine import Multiaddr, compression
 from tests.support.addresses import DEAD, read_address, tell_address
-from tests.support.harness import Net, assert_matches_replay, assert_one_model, loader, on, replay, train
+from tests.support.harness import (
+    Net,
+    assert_matches_replay,
+    assert_one_model,
+    loader,
+    on,
+    replay,
+    scheduled,
+    sgd,
+    train,
+)
 
 SWARM = {"target_batch_size": 32}
 
@@ -28,6 +41,7 @@ SWARM = {"target_batch_size": 32}
         ({"batch_size": -1}, "batch_size must be"),
         ({"samples_per_epoch": 0}, "samples_per_epoch must be"),
         ({"run_id": 7}, "run_id must be text"),
+        ({"scheduler_fn": 3}, "scheduler_fn must be a function"),
         ({"verbose": "no"}, "True or False"),
         ({"algorithm": "diloco"}, "algorithm must be None"),
         ({"algorithm": {"sync_evry": 5}}, "Did you mean 'sync_every'"),
@@ -66,6 +80,26 @@ SWARM = {"target_batch_size": 32}
 def test_bad_option_is_refused_with_the_rule(arguments, message):
     with pytest.raises(ValueError, match=message):
         SwarmStrategy(**SWARM | arguments)
+
+
+def test_strategy_and_plain_loop_have_the_same_defaults():
+    assert SwarmStrategy(32).settings == check_settings("", target_batch_size=32)
+
+
+@pytest.mark.parametrize("own_scheduler", [False, True])
+def test_usual_call_of_hivemind_strategy_delays_steps_and_follows_scheduler_fn(peers, own_scheduler):
+    def warming_up(model):
+        return scheduled(optimizer := sgd(model), LambdaLR(optimizer, lambda step: step / 100))
+
+    def last_rate(trainer, _):
+        return trainer.optimizers[0].param_groups[0]["lr"]
+
+    delays = dict.fromkeys(["delay_optimizer_step", "delay_grad_averaging", "delay_state_averaging"], True)
+    swarm = SWARM | delays | {"offload_optimizer": True, "scheduler_fn": partial(ExponentialLR, gamma=0.5)}
+    assert str(SwarmStrategy(**swarm).settings.algorithm) == "delayed"
+    records = peers.train(swarm, {}, {}, model=Net(warming_up if own_scheduler else sgd), max_steps=6, extra=last_rate)
+    assert_one_model(*records)
+    assert [record.extra for record in records] == [0.1 * 0.5**6] * 2
 
 
 @pytest.mark.parametrize("name", REFUSED)

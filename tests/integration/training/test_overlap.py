@@ -164,7 +164,7 @@ def test_checkpoints_and_timed_validation_use_the_shared_weights(peers, tmp_path
     velocity = checkpoint["lightning_swarm"]["outer"]["velocity"]
     kept = []
     peek = on(
-        "on_train_start", lambda trainer, _: kept.append(copy.deepcopy(trainer.strategy._fit.shared.state_dict()))
+        "on_train_start", lambda trainer, _: kept.append(copy.deepcopy(trainer.strategy._fit.state.shared.state_dict()))
     )
     resumed = train(
         Net(decaying), loader(8, 2048), DILOCO, callbacks=[peek], ckpt_path=tmp_path / "a/step=14.ckpt", max_steps=16
@@ -184,7 +184,7 @@ def test_peers_that_stop_between_merges_end_with_the_shared_weights(peers):
 
 def test_drift_of_the_shared_weights_is_noticed_and_removed(peers):
     def nudge(trainer, module):
-        trainer.strategy._fit.shared._shared[module.head.bias] += 1e-3
+        trainer.strategy._fit.state.shared._shared[module.head.bias] += 1e-3
 
     own = {"callbacks": [on("on_after_backward", nudge, step=5)]}
     records = peers.train(DILOCO, {}, own, {}, data=loader(8, 2048), max_steps=28)

@@ -85,7 +85,7 @@ def test_stranger_cannot_read_or_disturb_a_training_peer(node, monkeypatch):
     stranger, answers = node(OTHER_SECRET), []
 
     def try_every_door(trainer, _):
-        run = trainer.strategy._run
+        run = trainer.strategy._run.engine
         for service in run._endpoint.gate._handlers:
             proof = Admission(OTHER_SECRET).prove("call", stranger.identity, run._endpoint.identity, service)
             answers.append(stranger.run(knock(stranger, run._endpoint, service, proof)))
