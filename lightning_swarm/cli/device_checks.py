@@ -1,4 +1,4 @@
-"""The doctor's look at what this machine can compute with."""
+"""The doctor's checks of the CPU and the GPUs."""
 
 import shutil
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from lightning_swarm.errors import printable
 
 
 def check_devices() -> Iterator[Finding]:
+    """Multiply two matrices on the CPU and on each GPU. Warn if NVIDIA's driver is there but torch sees no GPU."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     yield from map(_try, [torch.device("cpu"), *gpus])
     if not gpus and shutil.which("nvidia-smi"):
