@@ -26,8 +26,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-package: .venv/installed
-	bash .ci/check-package
+# Makes its own environment with $(PYTHON). CHECK takes the script's options, as in CHECK=--quick.
+check-package:
+	$(PYTHON) .ci/check_package.py $(CHECK)
 
 benchmark: .venv/installed .venv-torchft/installed
 	$(BIN)/python -m benchmarks $(SCENARIOS)
