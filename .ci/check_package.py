@@ -64,12 +64,11 @@ print("\\nweights:", model.layer.weight.tolist())
 # Prints the modules that the package's own requirements provide, without the requirements of those.
 DECLARED_MODULES = """
 import json
-from importlib.metadata import packages_distributions, requires
+from importlib.metadata import files, requires
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-names = {canonicalize_name(Requirement(line).name) for line in requires("lightning-swarm")}
-found = [module for module, owners in packages_distributions().items() if names & {*map(canonicalize_name, owners)}]
-print(json.dumps([*found, *names]))
+needs = [*map(Requirement, requires("lightning-swarm"))]
+found = {path.parts[0].partition(".")[0] for need in needs if not need.marker for path in files(need.name)}
+print(json.dumps([*found, *(need.name for need in needs if need.marker)]))
 """
 
 
