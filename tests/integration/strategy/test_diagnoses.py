@@ -3,21 +3,27 @@
 import re
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import Timer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, LRScheduler, OneCycleLR, SequentialLR
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import lightning_swarm.training.data.stream
 from lightning_swarm import DiLoCo, SwarmStrategy
 from lightning_swarm.exchange.all_reduce import AllReduce
+from lightning_swarm.runtime.waiting import Waiter
 from lightning_swarm.strategy.watching import advice, diagnoses, outlook
-from lightning_swarm.strategy.watching.advice import Cost, advise
+from lightning_swarm.strategy.watching.advice import Adviser, Cost, advise
 from lightning_swarm.training.data.batches import fingerprint
+from lightning_swarm.training.gradients.batch_counter import BatchCounter
 from tests.support.harness import Net, dataset, loader, scheduled, sgd, train
 
 SWARM = {"target_batch_size": 16}
+# No peer counts as late or lost, however busy the machine is.
+PATIENT_SWARM = SWARM | {"optimizer_kwargs": {"matchmaking_time": 60}, "network": {"heartbeat_timeout": 60}}
 CAUSES = [
     "too few steps",
     "warm-up takes most",
@@ -31,6 +37,12 @@ CAUSES = [
 
 def causes(record):
     return [cause for message in record.messages for cause in CAUSES if cause in message]
+
+
+def report_batches_as_taking(seconds):
+    """Fix the speed by which this process gets its share of each step. It stays so, so call this in a child peer."""
+    count = BatchCounter.count
+    BatchCounter.count = lambda self, outcomes, size, _, **options: count(self, outcomes, size, seconds, **options)
 
 
 def with_schedule(make, **config):
@@ -112,7 +124,10 @@ def test_start_line_comes_within_a_long_first_step(monkeypatch):
 
 def test_time_limit_that_leaves_few_steps(monkeypatch):
     monkeypatch.setattr(outlook, "_TIMED_SECONDS", 0.0)
-    record = train(Net(pause=0.01), swarm={"target_batch_size": 64}, max_epochs=-1, max_time={"milliseconds": 100})
+    # A step takes at least 0.08 s, so at most 12 fit into the limit. The timer itself runs out at the second.
+    model = Net(pause=0.01)
+    monkeypatch.setattr(Timer, "time_elapsed", lambda *_, **__: model.global_step / 2)
+    record = train(model, swarm={"target_batch_size": 64}, max_epochs=-1, max_time={"seconds": 1})
     assert causes(record) == ["too few steps"]
     assert record.said("Raise max_time")
 
@@ -134,10 +149,13 @@ class Stream(IterableDataset):
     ids=["same order", "same stream", "own order", "constant", "small"],
 )
 def test_peers_that_see_the_same_samples(peers, data, options, is_told):
-    def skip_little():
+    def prepare():
+        report_batches_as_taking(60)
         lightning_swarm.training.data.stream._MAX_SKIPPED_BATCHES = 20
 
-    records = peers.train(SWARM, {}, {}, data=data, max_steps=30, prepare=skip_little, **options)
+    records = peers.train(PATIENT_SWARM, {}, {}, data=data, max_steps=30, prepare=prepare, **options)
+    # The first step is shared out before the speeds are known.
+    assert {len(record.samples[step]) for record in records for step in range(1, 30)} == {8}
     assert {cause for record in records for cause in causes(record)} == ({"same samples"} if is_told else set())
 
 
@@ -151,32 +169,89 @@ def test_fingerprints_of_any_batch():
 
 
 def test_slow_peer_is_told_what_would_make_it_useful(peers):
-    def sooner():
+    def prepare(batch_seconds):
+        report_batches_as_taking(batch_seconds)
         diagnoses.SHARE_SECONDS = 0.0
 
-    swarm, common = SWARM | {"optimizer_kwargs": {"average_state_every": 100}}, {"max_steps": 50, "prepare": sooner}
-    fast, slow = peers.train(swarm, {}, {"model": Net(pause=0.5)}, data=loader(size=2048), **common)
+    each = [{"prepare": partial(prepare, batch_seconds)} for batch_seconds in (1, 90)]
+    fast, slow = peers.train(PATIENT_SWARM, *each, data=loader(size=2048), max_steps=50)
     assert (causes(fast), causes(slow)) == ([], ["contributes almost nothing"])
-    assert any(re.search(r"Its batch takes 0.\d+ s.* target_batch_size=\d+ on every", text) for text in slow.messages)
+    remedy = r"Its batch takes 90 s, and a step (\S+) s\..* target_batch_size=(\d+) on every"
+    step_seconds, target = re.search(remedy, "\n".join(slow.messages)).groups()
+    # The message gives a step's time to two digits, and the target is rounded up to whole steps.
+    assert int(target) / 16 * float(step_seconds) == pytest.approx(90, abs=0.05 * 90 + 1.05 * float(step_seconds))
 
 
 def test_waiting_is_measured_and_told_once(peers):
+    """Real peers measure what `test_long_waits_are_told_once` takes as given."""
+    held_seconds, waiters, costs = 0.05, [], []
+
     def slow_link():
+        def until(waiter, *arguments, original=Waiter.until):
+            waiters[:] = [waiter]
+            original(waiter, *arguments)
+
         def start(all_reduce, original=AllReduce.start):
-            end = time.monotonic() + 0.05
-            while time.monotonic() < end:
+            # Counted from when training waits, which a busy machine may put off.
+            end = waiters[0].seconds_in_transfers + held_seconds
+            while waiters[0].seconds_in_transfers < end:
                 time.sleep(0.001)
                 yield
             yield from original(all_reduce)
 
-        AllReduce.start = start
-        advice.MIN_SECONDS = 0.5
+        Waiter.until, AllReduce.start = until, start
+        advice.advise = lambda cost, settings: costs.append(cost) or advise(cost, settings)
+        advice.MIN_SECONDS = advice.WAITING_SHARE = 0.0
+        report_batches_as_taking(60)
 
     wide = Net(lambda model: torch.optim.SGD(model.parameters(), lr=1e-4), width=4096)
-    for record in peers.train(SWARM, {}, {}, model=wide, max_steps=30, prepare=slow_link):
+    gradient_bytes = sum(parameter.nbytes for parameter in wide.parameters())
+    for record in peers.train(
+        PATIENT_SWARM, {}, {}, model=wide, max_steps=30, prepare=slow_link, extra=lambda *_: costs
+    ):
         (message,) = [message for message in record.messages if "steps waiting" in message]
-        assert int(re.search(r"spent (\d+)%", message)[1]) > 30
-        assert re.search(r'0\.14\d MB a step .* set grad_compression="4bit" \(up to', message)
+        (cost,) = record.extra
+        assert held_seconds <= cost.exchanging <= cost.waited < cost.seconds
+        # Of the ten steps that are measured, one may have its bytes counted on the other side of the boundary.
+        assert cost.bytes == pytest.approx(gradient_bytes, rel=0.15)
+        assert int(re.search(r"spent (\d+)%", message)[1]) == pytest.approx(100 * cost.waited / cost.seconds, abs=0.51)
+        assert message.endswith(advise(cost, SwarmStrategy(16).settings))
+
+
+@pytest.mark.parametrize(
+    ("waits", "percent"),
+    [
+        ([1.5] * 100, 60),
+        ([0.5] * 100, 33),
+        ([0.4] * 100, None),
+        ([0] * 20 + [100] + [0] * 79, None),
+        ([1.5] * 13, None),
+    ],
+    ids=["most of the time", "a third", "under 30%", "one long wait", "under 30 s"],
+)
+def test_long_waits_are_told_once(waits, percent, monkeypatch):
+    """Each step computes for a second, and then waits for 1 MB to travel."""
+    now, messages = 0.0, []
+    monkeypatch.setattr(advice, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(advice, "log", SimpleNamespace(info=messages.append))
+    waiter, links = Waiter(1, lambda: None), SimpleNamespace(bytes_sent=0, bytes_received=0)
+    node = SimpleNamespace(members=["a", "b"], member=SimpleNamespace(resting=False))
+    peer = SimpleNamespace(node=node, links=links, uploads=SimpleNamespace(sending=False))
+    adviser = Adviser(SwarmStrategy(16).settings, SimpleNamespace(peer=peer, waiter=waiter, replays=0))
+    for step, wait in enumerate(waits):
+        adviser.begin_step(step, at_milestone=False)
+        now += 1 + wait
+        waiter.seconds_waited += wait
+        waiter.seconds_in_transfers += wait
+        links.bytes_sent += 10**6
+        adviser.end_step()
+    assert len(messages) == bool(percent)
+    for message in messages:
+        assert f"spent {percent}% of the last" in message
+        assert (
+            f'for 1 MB a step to travel at {8 / waits[0]:.3g} Mbit/s. On every peer, set grad_compression="4bit"'
+            in message
+        )
 
 
 @pytest.mark.parametrize(
