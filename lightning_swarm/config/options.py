@@ -137,7 +137,9 @@ def load_bitsandbytes() -> Any:
     try:
         import bitsandbytes
     except ImportError:
-        raise ValueError("optimizer_state needs bitsandbytes. Install it with: pip install bitsandbytes") from None
+        raise ValueError(
+            "optimizer_state needs bitsandbytes. Install it with: pip install 'bitsandbytes>=0.50'"
+        ) from None
     return bitsandbytes
 
 
