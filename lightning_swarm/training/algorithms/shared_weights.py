@@ -1,4 +1,4 @@
-"""The weights that peers agree on under DiLoCo, beside a module whose own move on between merges."""
+"""DiLoCo's shared weights, which all peers agree on while each module's own weights move between merges."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from lightning_swarm.training.algorithms.outer_step import OuterRates, outer_step
+from lightning_swarm.training.names import named_parameters, plain_keys, plain_name
 from lightning_swarm.training.state.reconcile import digests
 
 
@@ -22,10 +23,10 @@ class SharedWeights:
         self._module = module
         self._vectors_on_host = vectors_on_host
         self._moving: set[Parameter] = set()
-        """Trained since the last difference was taken."""
+        """The parameters trained since the last pseudo-gradient was taken."""
         self._shared: dict[Parameter, Tensor] = {}
         self._sent: dict[Parameter, Tensor] = {}
-        """The local values whose difference is on its way."""
+        """The local weights at the time of the pseudo-gradient that is being exchanged."""
         self._velocity: dict[Parameter, Tensor] = {}
 
     @property
@@ -34,24 +35,27 @@ class SharedWeights:
         return bool(self._shared)
 
     def track(self, parameters: Iterable[Parameter]) -> None:
-        """Call this before the parameters move."""
+        """Copy the shared values of parameters that are about to be trained locally."""
         self._moving.update(parameters)
         for parameter in self._moving - self._shared.keys():
             self._shared[parameter] = self._copy(parameter)
 
     def moved(self) -> tuple[list[Parameter], bytes]:
-        """The parameters of the next difference, and a byte for each of the module's that says if it is one."""
+        """Return the parameters of the next pseudo-gradient, and a mask of them among all of the module's."""
         everyone = list(self._module.parameters())
         return [each for each in everyone if each in self._moving], bytes(each in self._moving for each in everyone)
 
     def digest(self, parameters: list[Parameter]) -> int:
+        """Return a checksum of these parameters' shared values."""
         return sum(digests(self._shared[parameter].to(parameter.device) for parameter in parameters))
 
     def new_vector(self, parameters: list[Parameter], dtype: torch.dtype) -> Tensor:
+        """Allocate a flat vector with room for these parameters."""
         device = "cpu" if self._vectors_on_host or not parameters else parameters[0].device
         return torch.empty(sum(parameter.numel() for parameter in parameters), dtype=dtype, device=device)
 
     def take_difference(self, parameters: list[Parameter], dtype: torch.dtype) -> Tensor:
+        """Return the pseudo-gradient: the shared weights less the local ones, as a flat vector."""
         vector = self.new_vector(parameters, dtype)
         for parameter, part in _parts(parameters, vector):
             self._sent[parameter] = self._copy(parameter)
@@ -60,6 +64,7 @@ class SharedWeights:
         return vector
 
     def merge(self, parameters: list[Parameter], mean: Tensor, rates: OuterRates) -> None:
+        """Apply the outer step for the swarm's mean pseudo-gradient, and rebase the module on the result."""
         self._velocity = {each: self._velocity[each] for each in parameters if each in self._velocity}
         for parameter, part in _parts(parameters, mean):
             if parameter not in self._shared:
@@ -75,7 +80,7 @@ class SharedWeights:
         self.rebase(rates.keep)
 
     def rebase(self, keep: float) -> None:
-        """Put the module on the shared weights, plus a part of the progress that it has not sent."""
+        """Set the module to the shared weights, plus the fraction `keep` of its progress since it last sent."""
         for parameter, sent in self._sent.items():
             local = parameter.data
             progress = local.sub_(sent.to(local.device)).mul_(keep) if keep else local.zero_()
@@ -90,10 +95,12 @@ class SharedWeights:
         self._shared, self._sent, self._moving = {}, {}, set()
 
     def forget_velocity(self) -> None:
+        """Reset the outer momentum."""
         self._velocity = {}
 
     @contextlib.contextmanager
     def in_module(self) -> Iterator[None]:
+        """Put the shared weights into the module within the context, and its own back afterwards."""
         # Through `.data`, which autograd does not notice: this may happen between a forward and a backward pass.
         own = {parameter: self._copy(parameter) for parameter in self._shared}
         for parameter, shared in self._shared.items():
@@ -105,20 +112,20 @@ class SharedWeights:
                 parameter.data.copy_(values)
 
     def state_dict(self) -> dict[str, Any]:
-        """What goes with the shared weights themselves."""
-        named = list(self._module.named_parameters())
+        """Return the outer momentum and the names of the locally trained parameters, but no weights."""
+        named = named_parameters(self._module).items()
         return {
             "velocity": {name: self._velocity[each] for name, each in named if each in self._velocity},
             "moving": [name for name, each in named if each in self._moving],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The module holds the shared weights."""
-        named = dict(self._module.named_parameters())
+        """Load a `state_dict`, and take the weights that the module holds as the shared ones."""
+        named, velocity = named_parameters(self._module), plain_keys(state["velocity"])
         self.settle(keep_own=True)
-        self._moving = {named[name] for name in state["moving"] if name in named}
+        self._moving = {named[name] for name in map(plain_name, state["moving"]) if name in named}
         self._velocity = {
-            named[name]: values.to("cpu", copy=True) for name, values in state["velocity"].items() if name in named
+            named[name]: values.to("cpu", copy=True) for name, values in velocity.items() if name in named
         }
 
     def _copy(self, parameter: Parameter) -> Tensor:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_swarm.errors import printable
 from lightning_swarm.patches import Patches
+from lightning_swarm.training.names import plain_name
 
 
 def apply(model: Module, wanted: Sequence[str | type], patches: Patches) -> None:
@@ -84,7 +85,8 @@ def _matches(item: str | type, name: str, module: Module) -> bool:
     if isinstance(item, type):
         return isinstance(module, item)
     kinds = type(module).__mro__
-    return fnmatchcase(name, item) or any(item in (k.__name__, f"{k.__module__}.{k.__name__}") for k in kinds)
+    by_name = fnmatchcase(plain_name(name), plain_name(item))
+    return by_name or any(item in (k.__name__, f"{k.__module__}.{k.__name__}") for k in kinds)
 
 
 def _ancestors(name: str) -> set[str]:

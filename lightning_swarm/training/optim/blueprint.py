@@ -1,6 +1,6 @@
 """Describing optimizers and schedulers by name, so that a joiner or a resumed run can rebuild them after changes.
 
-A class is looked for among those that this process has loaded. Nothing is imported on a peer's or a file's word.
+A class is looked for among those that this process has loaded. A peer or a file can never cause an import.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from lightning_swarm.errors import SwarmMismatchError, printable
+from lightning_swarm.training.names import named_parameters, plain_name
 from lightning_swarm.training.optim import eight_bit
 from lightning_swarm.training.optim.schedulers import attach, nested, optimizer_of
 
@@ -24,7 +25,8 @@ _PLAIN = (bool, int, float, str, tuple, list, type(None))
 
 
 def describe_optimizer(optimizer: Optimizer, module: Module) -> Blueprint:
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    """Return an optimizer's class, its defaults and the names of the parameters in each group."""
+    names = {id(parameter): name for name, parameter in named_parameters(module).items()}
     return {
         "class": _class_name(type(optimizer)),
         "defaults": {key: value for key, value in optimizer.defaults.items() if type(value) in _PLAIN},
@@ -34,6 +36,7 @@ def describe_optimizer(optimizer: Optimizer, module: Module) -> Blueprint:
 
 
 def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    """Return an optimizer's `state_dict`, with the state of parameters that have left its groups."""
     with _with_dormant_group(optimizer, _dormant(optimizer)):
         return optimizer.state_dict()
 
@@ -58,6 +61,7 @@ def load_optimizer_state(
     module: Module,
     load: Callable[[Optimizer, dict[str, Any]], None],
 ) -> None:
+    """Load what `optimizer_state` returned into an arranged optimizer, by calling `load`."""
     with _with_dormant_group(optimizer, _look_up(blueprint["dormant"], module)):
         # Settings that are not data, such as functions, do not travel, and stay this peer's own.
         groups = [
@@ -82,6 +86,7 @@ def load_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 def describe_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> Blueprint:
+    """Return a scheduler's class, its nested schedulers and the index of its optimizer."""
     optimizer = optimizer_of(scheduler, optimizers)
     assert optimizer is not None
     return {"optimizer": optimizers.index(optimizer), **_structure(scheduler)}
@@ -97,14 +102,14 @@ def arrange_scheduler(blueprint: Blueprint, own: Any, optimizers: Sequence[Optim
 
 
 def _dormant(optimizer: Optimizer) -> list[Parameter]:
-    """Parameters that were taken out of the groups. Their state waits for their return."""
+    """Return the parameters that have left the groups, and whose state is kept in case they return."""
     grouped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     return [key for key in optimizer.state if isinstance(key, Parameter) and id(key) not in grouped]
 
 
 @contextlib.contextmanager
 def _with_dormant_group(optimizer: Optimizer, dormant: list[Parameter]) -> Iterator[None]:
-    """Optimizers save and load the state of grouped parameters only."""
+    """Put the parameters into a temporary group, as optimizers save and load only the state of grouped ones."""
     if dormant:
         optimizer.param_groups.append(optimizer.defaults | {"params": dormant})
     try:
@@ -115,7 +120,7 @@ def _with_dormant_group(optimizer: Optimizer, dormant: list[Parameter]) -> Itera
 
 
 def _look_up(names: list[str], module: Module) -> list[Parameter]:
-    parameters = dict(module.named_parameters())
+    parameters, names = named_parameters(module), list(map(plain_name, names))
     if missing := [name for name in names if name not in parameters]:
         raise SwarmMismatchError(
             f"The optimizer to be restored trains {printable(missing[0])}, which this model lacks."

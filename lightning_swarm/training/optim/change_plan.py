@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_swarm.config.changes import Change
 from lightning_swarm.errors import printable
 from lightning_swarm.training.loop import TrainingLoop
+from lightning_swarm.training.names import plain_name
 from lightning_swarm.training.optim.schedulers import optimizer_of
 
 
@@ -22,7 +23,7 @@ class ChangePlan:
         self._loop = loop
 
     def check(self) -> None:
-        """Fail at the start, and not hours later when a change is due."""
+        """Raise at the start if a change could not be made, and not hours later when it is due."""
         for change in self._changes:
             _select([*change.freeze, *change.unfreeze], self._loop.module)
             if change.optimizer_index >= len(self._loop.optimizers):
@@ -79,8 +80,8 @@ def _parameters(optimizer: Optimizer) -> list[Parameter]:
 
 def _select(patterns: Sequence[str], module: Module) -> list[Parameter]:
     selected: dict[int, Parameter] = {}
-    named = list(module.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
+    named = [(plain_name(name), each) for name, each in module.named_parameters(remove_duplicate=False)]
+    for pattern in map(plain_name, patterns):
         found = {id(p): p for name, p in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
         if not found:
             children = ", ".join(name for name, _ in module.named_children())

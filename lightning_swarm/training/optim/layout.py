@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError, printable
 from lightning_swarm.protocol.spec import pack, unpack
+from lightning_swarm.training.names import named_parameters
 
 _NOT_IN_OPTIMIZER = -1
-# The checksum of the parameters' names and shapes; who is trainable; each optimizer's class and group numbers.
+# The checksum of the parameters' names and shapes; which are trainable; each optimizer's class and group numbers.
 _Signature = tuple[int, list[bool], list[tuple[str, list[int]]]]
 _UNSUPPORTED = {
     torch.optim.LBFGS: "it evaluates the loss several times in one step, on one batch. Use a first-order optimizer",
@@ -24,24 +25,27 @@ _UNSUPPORTED = {
 
 
 class Layout:
-    """A record of one moment. Users change optimizers in place, so changes are found by comparing with it."""
+    """Records the optimizers' groups and `requires_grad` at one moment, so that edits in place can be found."""
 
     def __init__(self, module: Module, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers = list(optimizers)
-        self.parameters: dict[str, Parameter] = dict(module.named_parameters())
+        self.parameters = named_parameters(module)
         self._groups = [[(group, list(group["params"])) for group in each.param_groups] for each in optimizers]
         self._flags = [parameter.requires_grad for parameter in self.parameters.values()]
         self._identity = _identity(optimizers)
 
     def matches(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Return whether the optimizers and the parameters' flags are still as recorded."""
         flags = [parameter.requires_grad for parameter in self.parameters.values()]
         return flags == self._flags and _identity(optimizers) == self._identity
 
     def trains_alike(self, other: "Layout") -> bool:
+        """Return whether both train the same parameters in the same groups, if in other optimizer objects."""
         same_objects = all(map(operator.is_, self.parameters.values(), other.parameters.values()))
         return same_objects and self.signature == other.signature
 
     def check(self) -> None:
+        """Raise if an optimizer or a parameter cannot train in a swarm."""
         known = {id(parameter) for parameter in self.parameters.values()}
         for optimizer, groups in zip(self.optimizers, self._groups, strict=True):
             name = type(optimizer).__name__
@@ -69,15 +73,17 @@ class Layout:
 
     @cached_property
     def untrained(self) -> list[Parameter]:
+        """The parameters that no optimizer moves."""
         trained = {id(parameter) for parameters in self.trained for parameter in parameters}
         return [parameter for parameter in self.parameters.values() if id(parameter) not in trained]
 
     @cached_property
     def signature(self) -> bytes:
-        """Equal on two peers exactly if their gradient vectors mean the same."""
+        """Bytes that are equal on two peers exactly if their flat gradients have the same layout."""
         return pack(self._signature)
 
     def difference(self, signature: bytes) -> str:
+        """Describe the first difference from another peer's `signature`."""
         checksum, flags, optimizers = self._signature
         their_checksum, their_flags, their_optimizers = unpack(signature, _Signature)
         if checksum != their_checksum:
@@ -93,7 +99,7 @@ class Layout:
 
     @contextlib.contextmanager
     def imposed(self, module: Module, optimizers: list[Optimizer]) -> Iterator[None]:
-        """Go back to this layout for a while, changing `optimizers` in place."""
+        """Go back to this layout within the context, changing `optimizers` in place."""
         later = Layout(module, optimizers)
         self._impose(optimizers)
         try:
@@ -135,7 +141,7 @@ def _role(position: int, flags: list[bool], optimizers: list[tuple[str, list[int
 
 
 def carry_state_by_name(old: Layout, new: Layout) -> None:
-    """Give a parameter that has replaced another, under its name and in its optimizer, that one's state."""
+    """Move optimizer state from each replaced parameter to the one that now has its name."""
     for name, parameter in new.parameters.items():
         replaced = old.parameters.get(name, parameter)
         for optimizer in new.optimizers:

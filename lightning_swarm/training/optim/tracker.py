@@ -13,6 +13,7 @@ from lightning_swarm.errors import SwarmError, SwarmMismatchError, log, printabl
 from lightning_swarm.patches import Patches
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.loop import SchedulerConfig, TrainingLoop
+from lightning_swarm.training.names import named_modules, named_parameters, plain_keys, plain_name
 from lightning_swarm.training.optim import blueprint, eight_bit
 from lightning_swarm.training.optim.change_plan import ChangePlan
 from lightning_swarm.training.optim.layout import Layout, carry_state_by_name
@@ -52,7 +53,7 @@ class OptimizerTracker:
         self._patches.close()
 
     def refresh(self, *, convert: bool = True) -> Layout:
-        """Take up whatever has changed. Cheap if nothing has. `convert` applies `optimizer_state` to new optimizers."""
+        """Adopt the user's changes, and return the layout. `convert` applies `optimizer_state` to new optimizers."""
         if convert and self._state_format:
             self._convert_new_optimizers(self._state_format)
         wrappers = self._loop.optimizer_wrappers()
@@ -138,7 +139,7 @@ class OptimizerTracker:
         return {
             "configured": self.configured,
             "changes_made": list(self.plan.made),
-            "frozen": [name for name, parameter in self._module.named_parameters() if not parameter.requires_grad],
+            "frozen": [name for name, each in named_parameters(self._module).items() if not each.requires_grad],
             "switches": self._switches,
             "optimizers": [blueprint.describe_optimizer(optimizer, self._module) for optimizer in optimizers],
             "schedulers": [
@@ -149,7 +150,7 @@ class OptimizerTracker:
         }
 
     def states(self) -> dict[str, Any]:
-        """Return those states, under the keys that a checkpoint has for them."""
+        """Return the optimizers' and schedulers' states, under the keys that a checkpoint has for them."""
         return {
             "optimizer_states": [blueprint.optimizer_state(optimizer) for optimizer in self._loop.optimizers],
             "lr_schedulers": [config.scheduler.state_dict() for config in self._loop.schedulers],
@@ -167,11 +168,11 @@ class OptimizerTracker:
         self.configured = description["configured"]
         self._make_changes(description["changes_made"])
         self.refresh()
-        frozen = set(description["frozen"])
-        for name, parameter in self._module.named_parameters():
+        frozen, switches = set(map(plain_name, description["frozen"])), plain_keys(description["switches"])
+        for name, parameter in named_parameters(self._module).items():
             parameter.requires_grad_(name not in frozen)
-        for name, module in self._module.named_modules():
-            for switch, value in description["switches"].get(name, {}).items():
+        for name, module in named_modules(self._module).items():
+            for switch, value in switches.get(name, {}).items():
                 if switch in _MODULE_SWITCHES:
                     setattr(module, switch, value)
         saved = description["optimizers"]
@@ -190,7 +191,7 @@ class OptimizerTracker:
         self.restore_schedulers(last_chance=False)
         self.bindings.reset()
         self.refresh()
-        self._switches = description["switches"]
+        self._switches = switches
 
     def load_plain(self, states: Sequence[dict[str, Any]]) -> None:
         """Load the optimizer states of a checkpoint of plain Lightning."""
@@ -252,7 +253,7 @@ class OptimizerTracker:
     def _read_switches(self) -> dict[str, dict[str, bool]]:
         return {
             name: {switch: getattr(module, switch) for switch in _MODULE_SWITCHES if hasattr(module, switch)}
-            for name, module in self._module.named_modules()
+            for name, module in named_modules(self._module).items()
             if not self._loop.validating
         }
 
@@ -262,7 +263,7 @@ def _padded(items: Sequence[Any], length: int) -> list[Any]:
 
 
 def _add_group_once(add: Callable[[dict[str, Any]], None], group: dict[str, Any]) -> None:
-    """A batch hook that tests `global_step` fires for each local batch of that step, and again on a joiner."""
+    """Add a group unless it exists. A hook that tests `global_step` fires for each local batch, and on a joiner."""
     optimizer: Optimizer = add.__self__  # type: ignore[attr-defined]
     group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
     wanted = {id(item[1] if isinstance(item, tuple) else item) for item in group["params"]}

@@ -1,4 +1,4 @@
-"""A module's weights and buffers, for a joiner or a visitor. Frozen tensors that a joiner holds are not sent."""
+"""A module's weights and buffers, for a joiner or for `pull`. Frozen tensors that a joiner holds are not sent."""
 
 import hashlib
 from collections import OrderedDict
@@ -13,23 +13,25 @@ from torch.nn import Module
 from lightning_swarm.errors import SwarmError, SwarmMismatchError
 from lightning_swarm.exchange.staging import to_host
 from lightning_swarm.protocol.spec import Spec
+from lightning_swarm.training.names import named_parameters, plain_keys, plain_name, renamed_for
 from lightning_swarm.training.state.serialization import as_bytes
 
 _HASH_BYTES = 16 << 20
 
 
 def describe_tensors(module: Module) -> dict[str, str]:
-    """What two models must have in common."""
+    """Return the type and shape of each tensor, in which the models of all peers must agree."""
     return {
-        f"the model's {name}": f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        f"the model's {plain_name(name)}": f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
         for name, value in module.state_dict().items()
         if isinstance(value, Tensor)
     }
 
 
 def frozen_digests(module: Module) -> dict[str, bytes]:
+    """Return a hash of each frozen parameter, by name."""
     digests = {}
-    for name, parameter in module.named_parameters():
+    for name, parameter in named_parameters(module).items():
         if not parameter.requires_grad:
             digest = hashlib.sha256(ascii(name).encode())
             for piece in as_bytes(parameter).split(_HASH_BYTES):
@@ -39,15 +41,15 @@ def frozen_digests(module: Module) -> dict[str, bytes]:
 
 
 def read_weights(module: Module, have: Collection[bytes]) -> dict[str, Any]:
-    """A tied tensor stands once, under its first name."""
+    """Collect the weights to send, less the frozen ones whose digests are in `have`. Tied ones are sent once."""
     # Parameters that a user's `state_dict` leaves out have to agree too.
-    weights: dict[str, Any] = {"parameters": dict(module.named_parameters())}
-    weights["tensors"] = describe_tensors(module)
-    state, names = module.state_dict(keep_vars=True), {id(each): name for name, each in module.named_parameters()}
+    weights: dict[str, Any] = {"parameters": named_parameters(module), "tensors": describe_tensors(module)}
+    own_state = module.state_dict(keep_vars=True)
+    state, names = plain_keys(own_state), {id(each): name for name, each in weights["parameters"].items()}
     weights["rest"] = {key: value for key, value in state.items() if id(value) not in names}
     # What it takes to write the `state_dict` without the module.
     weights["sources"] = {key: names.get(id(value)) for key, value in state.items()}
-    weights["versions"] = getattr(state, "_metadata", None)
+    weights["versions"] = plain_keys(getattr(own_state, "_metadata", {})) or None
     for name, digest in frozen_digests(module).items() if have else ():
         if digest in have:
             del weights["parameters"][name]
@@ -55,6 +57,7 @@ def read_weights(module: Module, have: Collection[bytes]) -> dict[str, Any]:
 
 
 def load_weights(module: Module, weights: Mapping[str, Any]) -> None:
+    """Copy what `read_weights` returned on another peer into the module."""
     own = describe_tensors(module)
     if own != weights["tensors"]:
         difference = Spec(own).difference(Spec(weights["tensors"]).encode(), "in the swarm")
@@ -62,11 +65,11 @@ def load_weights(module: Module, weights: Mapping[str, Any]) -> None:
             f"The swarm's model has changed its tensors during the run, as pruning does: {difference}. "
             "Such a run cannot be joined later. Make the change before training, or start all peers together."
         )
-    for name, parameter in module.named_parameters():
+    for name, parameter in named_parameters(module).items():
         if name in weights["parameters"]:
             parameter.detach().copy_(weights["parameters"][name])
     state = module.state_dict()
-    state.update(weights["rest"])
+    state.update(renamed_for(module, weights["rest"]))
     module.load_state_dict(state, strict=False)
 
 
@@ -86,7 +89,7 @@ def as_state_dict(weights: Any) -> tuple[dict[str, Any], list[str]]:
 
 
 def blobs_under(part: Any, blobs: list[np.ndarray]) -> set[int]:
-    """The positions of the blobs that hold a part of what `serialization.unflatten` made of them."""
+    """Return the positions of the blobs that hold `part`, a piece of what `serialization.unflatten` returned."""
     positions = {blob.ctypes.data: position for position, blob in enumerate(blobs) if blob.size}
 
     def walk(value: Any) -> Iterator[int]:
