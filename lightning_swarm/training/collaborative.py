@@ -19,6 +19,7 @@ from lightning_swarm.telemetry.stats import SwarmStats
 from lightning_swarm.training import wrappers
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.loop import TrainingLoop, scheduler_configs
+from lightning_swarm.training.names import renamed_for
 from lightning_swarm.training.plain_run import PlainRun
 from lightning_swarm.training.state.training_state import CHECKPOINT_KEY, TrainingState
 from lightning_swarm.transport.auth.identity import Identity
@@ -179,7 +180,7 @@ class CollaborativeOptimizer:
             )
         self._state.load_clock(checkpoint[CHECKPOINT_KEY])
         self._state.set_epoch_length(self.settings.samples_per_epoch or self._state.clock.samples_per_epoch)
-        self._loop.module.load_state_dict(checkpoint["state_dict"])
+        self._loop.module.load_state_dict(renamed_for(self._loop.module, checkpoint["state_dict"]))
         self._state.load_optimizers(checkpoint)
         if self._scaler and checkpoint.get("scaler"):
             self._scaler.load_state_dict(checkpoint["scaler"])

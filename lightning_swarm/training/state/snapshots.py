@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_swarm.errors import log, printable
 from lightning_swarm.training.loop import TrainingLoop
+from lightning_swarm.training.names import renamed_for
 from lightning_swarm.training.state import serialization, weights
 from lightning_swarm.training.state.training_state import TrainingState
 
@@ -55,7 +56,7 @@ class Snapshots:
         self._state.optimizers.restore(snapshot["optimization"], snapshot, reconfigure=reconfigure)
         for key, model in self._loop.derived_models().items():
             if key in snapshot["derived_models"]:
-                model.load_state_dict(snapshot["derived_models"][key])
+                model.load_state_dict(renamed_for(model, snapshot["derived_models"][key]))
         self._loop.load_state_dict(snapshot["loop"])
 
     def _read(self, have: Collection[bytes]) -> State:
