@@ -45,10 +45,10 @@ def bytes_a_step(count: int, host: network.Host) -> tuple[float, float]:
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     times = dict.fromkeys(["heartbeat_timeout", "matchmaking_time", "next_chunk_timeout"], _PATIENCE)
-    rules = ProtocolConfig(target_batch_size=count, min_peers=count, shutdown_timeout=0.5, wait_timeout=600, **times)
+    config = ProtocolConfig(target_batch_size=count, min_peers=count, shutdown_timeout=0.5, wait_timeout=600, **times)
     with seed_node() as addresses, ThreadPoolExecutor(count) as pool:
         access, starting = Access(host_maddrs=[LOOPBACK], initial_peers=addresses), threading.Semaphore(4)
-        swarms = [SwarmClient(Endpoint(access, Identity()), rules, lambda: None) for _ in range(count)]
+        swarms = [SwarmClient(Endpoint(access, Identity()), config, lambda: None) for _ in range(count)]
 
         def connect(swarm: SwarmClient) -> None:
             swarm.capture = lambda _: []

@@ -15,7 +15,7 @@ from lightning_swarm.transport.auth.access import Access, NoSecretError, choose_
 from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.names import short_name
-from lightning_swarm.transport.reception import Sighting
+from lightning_swarm.transport.reception import CallBack
 from lightning_swarm.transport.seed import running
 from lightning_swarm.transport.stream import BadFrameError
 
@@ -49,7 +49,7 @@ def check_network(
                 yield _check_own_address(endpoint)
                 return
             yield from thread.submit(_check_hosts(endpoint, connect_timeout)).result()
-            if endpoint.sighting:
+            if endpoint.call_back:
                 yield from thread.submit(_check_link(endpoint)).result()
                 yield thread.submit(_check_run(Visitor(endpoint, run_to_visit(run_id), _RUN_PATIENCE))).result()
     except SwarmError as error:
@@ -84,33 +84,33 @@ async def _check_hosts(endpoint: Endpoint, timeout: float) -> list[Finding]:
     async def check(host: str) -> Finding:
         addresses = ", ".join(each for each in endpoint.access.initial_peers if each.endswith(host))
         with contextlib.suppress(asyncio.TimeoutError):
-            if await asyncio.wait_for(endpoint.visit(host), timeout):
+            if await asyncio.wait_for(endpoint.try_host(host), timeout):
                 return Finding("address", "ok", f"{addresses} answers")
         how = "has another secret" if host in endpoint.refusers else "does not answer"
         return Finding("address", "warn", f"{addresses} {how}. That is harmless while another address works.")
 
     findings = await asyncio.gather(*map(check, endpoint.hosts))
-    if not endpoint.sighting:
+    if not endpoint.call_back:
         text = "Only a stock DHT node answers. To check more, give the address of a peer or a seed node."
         findings.append(Finding("reachability", "warn", text))
     return findings
 
 
 async def _check_link(endpoint: Endpoint) -> list[Finding]:
-    host = endpoint.sighted_by
-    if sighting := await endpoint.sight(host):
-        findings = [_reachability(sighting), _clock(time.time() - sighting.wall_time, host)]
+    host = endpoint.called_back_by
+    if call_back := await endpoint.request_call_back(host):
+        findings = [_reachability(call_back), _clock(time.time() - call_back.wall_time, host)]
         with contextlib.suppress(*NETWORK_ERRORS, BadFrameError):
             return [*findings, _speed(*await endpoint.reception.measure_link(host, _MEASURE_SECONDS), host)]
     text = f"The connection to peer {short_name(host)} broke or stalled. Check that it still runs, and the network."
     return [Finding("link", "FAIL", text)]
 
 
-def _reachability(sighting: Sighting) -> Finding:
-    place = printable(place_of(sighting.address))
-    if sighting.reachable:
+def _reachability(call_back: CallBack) -> Finding:
+    place = printable(place_of(call_back.address))
+    if call_back.reachable:
         return Finding("reachability", "ok", f"Others can call this machine at {place}")
-    others = "The seed node relays between clients." if sighting.relays else "Two clients need a seed node's relay."
+    others = "The seed node relays between clients." if call_back.relays else "Two clients need a seed node's relay."
     return Finding(
         "reachability",
         "warn",

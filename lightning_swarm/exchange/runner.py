@@ -21,12 +21,12 @@ _REPORT_WAITS_AFTER_SECONDS = 0.05
 
 class ExchangeRunner:
     def __init__(
-        self, name: str, links: Links, rules: ProtocolConfig, tell: Callable[[Callable[[Member], None]], None]
+        self, name: str, links: Links, config: ProtocolConfig, tell: Callable[[Callable[[Member], None]], None]
     ) -> None:
         self.last_progress = 0.0
         self._name = name
         self._links = links
-        self._rules = rules
+        self._config = config
         self._tell = tell
         self._current: AllReduce | None = None
         self._started = 0.0
@@ -57,7 +57,7 @@ class ExchangeRunner:
         if len(early) * len(body) > _MAX_EARLY_BYTES or len(early) > _MAX_EARLY_PIECES:
             self._plan_arrived.clear()
             try:
-                await asyncio.wait_for(self._plan_arrived.wait(), self._rules.heartbeat_timeout)
+                await asyncio.wait_for(self._plan_arrived.wait(), self._config.heartbeat_timeout)
             except asyncio.TimeoutError:
                 early.clear()  # They belong to an abandoned attempt.
 
@@ -71,14 +71,14 @@ class ExchangeRunner:
             self._stall(self._current, [peer])
 
     def tick(self, now: float) -> None:
-        all_reduce, rules = self._current, self._rules
+        all_reduce, config = self._current, self._config
         if all_reduce is None:
             return
-        too_long = rules.allreduce_timeout is not None and now - self._started > rules.allreduce_timeout
+        too_long = config.allreduce_timeout is not None and now - self._started > config.allreduce_timeout
         silence = now - self.last_progress
         suspects, for_parts = all_reduce.awaited()
         # Whoever knows the culprit speaks up first.
-        if too_long or silence > rules.next_chunk_timeout * (0.75 if for_parts else 1):
+        if too_long or silence > config.next_chunk_timeout * (0.75 if for_parts else 1):
             self._stall(all_reduce, suspects)
         elif all_reduce.members > 2 and now > self._started + _REPORT_WAITS_AFTER_SECONDS:
             waiting = Waiting(all_reduce.attempt, suspects if len(suspects) <= MAX_NAMED_PEERS else [], for_parts)

@@ -37,7 +37,7 @@ from lightning_swarm.protocol.reports import merge
 from lightning_swarm.protocol.scheduling.exact import ExactScheduler
 from lightning_swarm.protocol.scheduling.overlapped import OverlappedScheduler
 from lightning_swarm.protocol.scheduling.scheduler import RoundScheduler
-from lightning_swarm.protocol.scheduling.stragglers import Ledger, holding_up
+from lightning_swarm.protocol.scheduling.stragglers import WaitBudget, find_slow_links
 from lightning_swarm.protocol.screening import usual_norm
 from lightning_swarm.transport.names import is_client
 
@@ -58,12 +58,12 @@ class _Attempt:
 
 class Coordinator:
     def __init__(
-        self, name: str, rules: ProtocolConfig, send: Callable[[str, Message], None], new_id: Callable[[], str]
+        self, name: str, config: ProtocolConfig, send: Callable[[str, Message], None], new_id: Callable[[], str]
     ) -> None:
         self.heard: dict[str, float] = {}
         """The members and applicants, with when each was last heard from."""
         self._name = name
-        self._rules = rules
+        self._config = config
         self._send = send
         self._new_id = new_id
         self._members: list[str] = []
@@ -75,10 +75,10 @@ class Coordinator:
         self._refusals: Counter[str] = Counter()
         self._unannounced: dict[str, Refusal] = {}
         """Refusals from before the last regrouping, which go into the next plan."""
-        self._ledger = Ledger(rules)
+        self._budget = WaitBudget(config)
         self._view = ""
         self._positions: dict[str, Position] | None = None
-        self._gathering: RoundScheduler[Any] | None = None
+        self._scheduler: RoundScheduler[Any] | None = None
         self._attempt = _Attempt()
         self._must_regroup = self._regroup_when_done = False
         self._last_beat: float | None = None
@@ -97,20 +97,20 @@ class Coordinator:
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         self.heard[sender] = now
-        attempt, gathering = self._attempt, self._gathering
+        attempt, scheduler = self._attempt, self._scheduler
         match message:
-            case Join(companions):
+            case Join(former_members):
                 self._expected.pop(sender, None)
-                self.expect(companions, now + self._rules.grace)
+                self.expect(former_members, now + self._config.grace)
                 # A member that asks again has been following another, so it will not finish the exchange.
                 self._must_regroup |= sender in self._members
             case Leave(finishing=True):
                 self._leaving.add(sender)
             case Position(view) if view == self._view and self._positions is not None and sender in self._members:
                 self._positions[sender] = message
-            case Status(view) if view == self._view and gathering and sender in gathering.seats:
-                gathering.update(sender, message, now)
-                (self._ledger.joiners.add if message.downloading else self._ledger.joiners.discard)(sender)
+            case Status(view) if view == self._view and scheduler and sender in scheduler.members:
+                scheduler.update(sender, message, now)
+                (self._budget.joiners.add if message.downloading else self._budget.joiners.discard)(sender)
             case Done(attempt.id):
                 attempt.unfinished.discard(sender)
                 if not attempt.unfinished and attempt.uses_all_links:
@@ -123,7 +123,7 @@ class Coordinator:
 
     def tick(self, now: float) -> list[str]:
         """Return the members that have been silent for too long. They are dropped."""
-        timeout = self._rules.heartbeat_timeout
+        timeout = self._config.heartbeat_timeout
         silent = [name for name, heard in self.heard.items() if name != self._name and now - heard > timeout]
         for name in silent:
             self.drop(name)
@@ -131,19 +131,19 @@ class Coordinator:
         for name in [name for name, (_, until) in self._resting.items() if until <= now]:
             del self._resting[name]
             self._regroup_when_done |= name in self._members
-        if self._last_beat is None or now >= self._last_beat + self._rules.beat_interval:
+        if self._last_beat is None or now >= self._last_beat + self._config.beat_interval:
             self._last_beat = now
-            self._ledger.allow(self._rules.beat_interval, self._resting)
+            self._budget.allow(self._config.beat_interval, self._resting)
             self._broadcast(sorted(self.heard.keys() - {self._name}), Beat())
-        if self._attempt.unfinished and self._gathering:
-            self._watch_exchange(self._gathering, now)
+        if self._attempt.unfinished and self._scheduler:
+            self._watch_exchange(self._scheduler, now)
         return silent
 
     def proceed(self, now: float) -> None:
         """Do whatever has become possible."""
         if self._attempt.unfinished and not self._must_regroup:
             return
-        gathering = self._gathering
+        scheduler = self._scheduler
         if self._name in self._leaving:
             self._broadcast(self.heard, Leave())
         elif self._must_regroup or self._regroup_when_done or self._leaving or len(self.heard) != len(self._members):
@@ -151,24 +151,24 @@ class Coordinator:
         elif self._positions is not None:
             if self._knows_enough(self._positions) and not self._expected:
                 self._regroup(self._positions, now)
-        elif gathering and (gathering.stateless or self._recall_resting(gathering)):
+        elif scheduler and (scheduler.stateless or self._recall_resting(scheduler)):
             self._halt()
-        elif gathering:
-            closed = gathering.poll(now)
-            self._ledger.blame(gathering.late, "late", now)
+        elif scheduler:
+            closed = scheduler.poll(now)
+            self._budget.blame(scheduler.late, "late", now)
             if closed:
-                self._plan(gathering, *closed, now)
+                self._plan(scheduler, *closed, now)
 
     def _halt(self) -> None:
         for name in sorted(self._leaving):
             self._send(name, Leave())
             self.drop(name)
         self._members = sorted(self.heard)
-        if self._gathering:
-            self._unannounced |= self._gathering.refused
-        self._view, self._positions, self._gathering = self._new_id(), {}, None
+        if self._scheduler:
+            self._unannounced |= self._scheduler.refused
+        self._view, self._positions, self._scheduler = self._new_id(), {}, None
         self._attempt, self._must_regroup, self._regroup_when_done = _Attempt(), False, False
-        self._ledger.keep(self._members)
+        self._budget.keep(self._members)
         self._refusals = Counter({name: self._refusals[name] for name in self._members})
         self._broadcast(self._members, Halt(self._view))
 
@@ -192,20 +192,20 @@ class Coordinator:
         held = {name: plan for name in active if (plan := positions[name].held) and plan.head.id == head.id}
         others = [name for name in active if positions[name].head.id != head.id]
         # Everyone waits for a result that is sent again, which must not be over a link that is known to be slow.
-        quick = [name for name in others if not self._ledger.has_slow_link(name)]
+        quick = [name for name in others if not self._budget.has_slow_link(name)]
         one_behind = [name for name in quick if held and positions[name].head.id == head.parent]
         outdated = [name for name in others if name not in one_behind]
         self._broadcast(self._members, View(self._view, self._members, head, outdated, resting))
-        kind = OverlappedScheduler if self._rules.overlaps(head.steps) else ExactScheduler
-        self._gathering = kind(active, head, self._rules, self._send)
+        kind = OverlappedScheduler if self._config.overlaps(head.steps) else ExactScheduler
+        self._scheduler = kind(active, head, self._config, self._send)
         if one_behind:
             holder, plan = next(iter(held.items()))
             changes = {"sources": {tag(holder): 0.0}, "reducers": [tag(holder)], "resend_to": [*map(tag, one_behind)]}
             self._start(replace(plan, attempt=self._new_id(), **changes), [holder, *one_behind], now)
 
-    def _plan(self, gathering: RoundScheduler[Any], key: Key, reports: dict[str, Report], now: float) -> None:
+    def _plan(self, scheduler: RoundScheduler[Any], key: Key, reports: dict[str, Report], now: float) -> None:
         report, sources = merge(reports)
-        last, attempt, active = gathering.head, self._new_id(), list(gathering.seats)
+        last, attempt, active = scheduler.head, self._new_id(), list(scheduler.members)
         head = Head(attempt, last.id, last.index + 1, key, last.samples + report.samples, usual_norm(reports, last))
         if key[1] == WORK and not report.samples:
             report = replace(report, size=0)
@@ -218,49 +218,49 @@ class Coordinator:
             samples_by_member={tag(name): each.samples for name, each in reports.items()},
             sources={tag(name): reports[name].norm for name in sources},
             reducers=[*map(tag, reducers or reports)],
-            refused={tag(name): refusal for name, refusal in (self._unannounced | gathering.refused).items()},
+            refused={tag(name): refusal for name, refusal in (self._unannounced | scheduler.refused).items()},
         )
         self._unannounced = {}
         self._start(plan, active, now)
         if key[1] == WORK:
-            self._settle_accounts(gathering, reports, now)
-        gathering.advance(head, now)
-        self._regroup_when_done |= self._rules.overlaps(head.steps) != isinstance(gathering, OverlappedScheduler)
+            self._update_budgets(scheduler, reports, now)
+        scheduler.advance(head, now)
+        self._regroup_when_done |= self._config.overlaps(head.steps) != isinstance(scheduler, OverlappedScheduler)
 
     def _start(self, plan: Plan, participants: list[str], now: float) -> None:
         self._attempt = _Attempt(plan.attempt, now, set(participants), plan.report.size > 0 and not plan.resend_to)
         self._broadcast(participants, plan)
 
-    def _settle_accounts(self, gathering: RoundScheduler[Any], reports: dict[str, Report], now: float) -> None:
+    def _update_budgets(self, scheduler: RoundScheduler[Any], reports: dict[str, Report], now: float) -> None:
         samples = {name: report.samples for name, report in reports.items()}
-        paces = {name: seat.pace for name, seat in gathering.seats.items()}
-        self._ledger.pay(samples, paces, overlapped=isinstance(gathering, OverlappedScheduler))
-        for name in gathering.seats:
-            self._refusals[name] = 0 if samples.get(name) else self._refusals[name] + (name in gathering.refused)
-        repeaters = [name for name in gathering.refused if self._refusals[name] >= _REFUSALS_TO_REST]
-        costly = (repeaters[0], "bad updates") if repeaters else self._ledger.overdrawn(gathering.seats)
-        if costly and self._can_spare(gathering):
+        paces = {name: member.pace for name, member in scheduler.members.items()}
+        self._budget.pay(samples, paces, overlapped=isinstance(scheduler, OverlappedScheduler))
+        for name in scheduler.members:
+            self._refusals[name] = 0 if samples.get(name) else self._refusals[name] + (name in scheduler.refused)
+        repeaters = [name for name in scheduler.refused if self._refusals[name] >= _REFUSALS_TO_REST]
+        costly = (repeaters[0], "bad updates") if repeaters else self._budget.overdrawn(scheduler.members)
+        if costly and self._can_spare(scheduler):
             self._rest(*costly, now)  # type: ignore[arg-type]
 
-    def _watch_exchange(self, gathering: RoundScheduler[Any], now: float) -> None:
-        attempt, seats = self._attempt, gathering.seats.keys()
-        culprits = holding_up(attempt.unfinished, attempt.waits, len(seats), attempt.culprits) & seats
+    def _watch_exchange(self, scheduler: RoundScheduler[Any], now: float) -> None:
+        attempt, members = self._attempt, scheduler.members.keys()
+        culprits = find_slow_links(attempt.unfinished, attempt.waits, len(members), attempt.culprits) & members
         attempt.culprits = culprits
         attempt.held_up_since = (attempt.held_up_since or now) if culprits and attempt.uses_all_links else None
         # Someone is always last. It counts as slow from when it has taken twice as long as the others.
         if attempt.held_up_since is None or now < 2 * attempt.held_up_since - attempt.started:
             culprits = set()
-        self._ledger.blame(sorted(culprits), "slow link", now)
-        if (costly := self._ledger.overdrawn(sorted(culprits))) and self._can_spare(gathering):
+        self._budget.blame(sorted(culprits), "slow link", now)
+        if (costly := self._budget.overdrawn(sorted(culprits))) and self._can_spare(scheduler):
             self._rest(*costly, now)
             self._must_regroup = True
 
-    def _can_spare(self, gathering: RoundScheduler[Any]) -> bool:
-        return len(gathering.seats) > gathering.min_peers
+    def _can_spare(self, scheduler: RoundScheduler[Any]) -> bool:
+        return len(scheduler.members) > scheduler.min_peers
 
-    def _recall_resting(self, gathering: RoundScheduler[Any]) -> bool:
+    def _recall_resting(self, scheduler: RoundScheduler[Any]) -> bool:
         """A slow member is better than none, if `min_peers` cannot be met without it."""
-        if not self._resting or len(gathering.seats) >= gathering.min_peers:
+        if not self._resting or len(scheduler.members) >= scheduler.min_peers:
             return False
         slow = [name for name, (cause, _) in self._resting.items() if cause in ("slow link", "late")]
         for name in slow:
@@ -268,10 +268,10 @@ class Coordinator:
         return bool(slow)
 
     def _rest(self, name: str, cause: RestCause, now: float) -> None:
-        seconds = self._ledger.rest(name)
+        seconds = self._budget.rest(name)
         if cause == "cut off" and name not in self._once_cut_off:  # Just after an outage, some dials still fail.
             self._once_cut_off.add(name)
-            seconds = 2 * self._rules.heartbeat_timeout
+            seconds = 2 * self._config.heartbeat_timeout
         self._resting[name] = cause, now + seconds
         self._regroup_when_done = True
 

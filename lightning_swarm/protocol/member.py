@@ -60,7 +60,7 @@ class Member:
         self,
         name: str,
         head: Head,
-        tell_leader: Callable[[Message], None],
+        tell_coordinator: Callable[[Message], None],
         act: Callable[[StartExchange | AbortExchange], None],
     ) -> None:
         self.round_log = RoundLog(head)
@@ -76,7 +76,7 @@ class Member:
         self.min_peers = 1
         self.downloading = False
         self._name = name
-        self._tell_leader = tell_leader
+        self._tell_coordinator = tell_coordinator
         self._act = act
         self._last_status: Status | None = None
 
@@ -95,7 +95,7 @@ class Member:
         match message:
             case Halt(view):
                 self.halt()
-                self._tell_leader(Position(view, self.round_log.head, self.round_log.synced, self.round_log.held))
+                self._tell_coordinator(Position(view, self.round_log.head, self.round_log.synced, self.round_log.held))
             case View():
                 self.view = message
                 if message.head and self._name in message.outdated:
@@ -123,11 +123,11 @@ class Member:
                 self.round_log.append(Entry(plan, vector), leftover)
             if self.key and self.key <= plan.head.key:
                 self.contribution = None
-            self._tell_leader(Done(attempt))
+            self._tell_coordinator(Done(attempt))
 
-    def tell(self, news: Stalled | Waiting) -> None:
-        if self.plan and self.plan.attempt == news.attempt:
-            self._tell_leader(news)
+    def tell(self, message: Stalled | Waiting) -> None:
+        if self.plan and self.plan.attempt == message.attempt:
+            self._tell_coordinator(message)
 
     def report_changes(self, *, holding: bool) -> None:
         if not self.round_log.synced and not self.plan:
@@ -145,11 +145,11 @@ class Member:
             downloading=self.downloading,
             min_peers=self.min_peers,
         )
-        if self._is_news(status):
+        if self._is_worth_sending(status):
             self._last_status = status
-            self._tell_leader(status)
+            self._tell_coordinator(status)
 
-    def _is_news(self, status: Status) -> bool:
+    def _is_worth_sending(self, status: Status) -> bool:
         last = self._last_status
         if last is None or _outline(last) != _outline(status):
             return True

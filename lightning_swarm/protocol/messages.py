@@ -86,14 +86,14 @@ class Message(Record, frozen=True, tag=True):
 class Hello(Message, frozen=True):
     """Tells a peer whom the sender follows. From a coordinator, it is an invitation to join."""
 
-    leader: str
+    coordinator: str
     spec: bytes
     settled: bool
     wants_reply: bool
 
 
 class Join(Message, frozen=True):
-    companions: list[str]
+    former_members: list[str]
     """Members of the sender's last group, who are likely to follow."""
 
 

@@ -75,10 +75,10 @@ Effect = Send | StartExchange | AbortExchange | Arrived | Departed | Silent | Re
 
 
 class Node:
-    def __init__(self, name: str, spec: bytes, rules: ProtocolConfig, steps: int, samples: int, now: float) -> None:
+    def __init__(self, name: str, spec: bytes, config: ProtocolConfig, steps: int, samples: int, now: float) -> None:
         self.name = name
         self.outbox: list[Effect] = []
-        self.leader = name
+        self.coordinator = name
         self.members = [name]
         """As of the last view."""
         self.resting: dict[str, RestCause] = {}
@@ -88,24 +88,24 @@ class Node:
         self.released = False
         """Whether this node has said goodbye, and nobody needs it any longer."""
         self._spec = spec
-        self._rules = rules
+        self._config = config
         self._ids = (f"{name[:14]}{name[-4:]}.{number}" for number in itertools.count())
         self._to_self: deque[Message] = deque()
         self._candidates: set[str] = set()
         self._goodbyes: set[str] = set()
-        self._coordinator: Coordinator | None = None
+        self._role: Coordinator | None = None
         self._leaving = False
-        self._starting_peers = rules.starting_peers
+        self._starting_peers = config.starting_peers
         self._unanswered: set[str] | None = None
         self._reunion: tuple[int, set[str], float] = (0, set(), now)
         """How many of which members this node waits to have again, and until when."""
-        self._born = self._now = self._last_tick = self._leader_heard = self._next_beat = now
-        self.member = Member(name, self._root(steps, samples), self._tell_leader, self.outbox.append)
+        self._born = self._now = self._last_tick = self._coordinator_heard = self._next_beat = now
+        self.member = Member(name, self._root(steps, samples), self._tell_coordinator, self.outbox.append)
         self._follow(name)
 
     @property
-    def coordinates(self) -> bool:
-        return self._coordinator is not None
+    def is_coordinator(self) -> bool:
+        return self._role is not None
 
     @property
     def has_company(self) -> bool:
@@ -117,29 +117,29 @@ class Node:
         return self._now < self._reunion[2]
 
     def await_reunion(self, members: int, now: float) -> None:
-        self._reunion = members, {*self.members}, now + self._rules.reunion
+        self._reunion = members, {*self.members}, now + self._config.reunion
 
     def start(self, peers: Iterable[str], now: float) -> None:
         """Greet the peers that were found. No round is planned until each has answered or failed."""
         self._now = now
-        self._invite(peers, self._rules.heartbeat_timeout)
+        self._invite(peers, self._config.heartbeat_timeout)
         self.update(now)
 
     def probe(self, peers: Iterable[str]) -> None:
         """Look for other groups of this run, without holding this one up."""
-        if self._coordinator and not self._leaving:
-            for name in sorted({*peers} - self._coordinator.heard.keys()):
+        if self._role and not self._leaving:
+            for name in sorted({*peers} - self._role.heard.keys()):
                 self._hello(name, wants_reply=True)
 
     def start_over(self, steps: int, samples: int) -> None:
         """Begin a history from this peer's own state, when the group has lost every copy of its own."""
         self.member.round_log.restart(self._root(steps, samples), synced=True)
         self.member.halt()
-        self._tell_leader(Join([]))
+        self._tell_coordinator(Join([]))
 
     def leave(self) -> None:
         self._leaving = True
-        for name in sorted({*self.members} - {self.name} | {self.leader}):
+        for name in sorted({*self.members} - {self.name} | {self.coordinator}):
             self._send(name, Leave(finishing=True))
 
     def receive(self, sender: str, message: Message, now: float) -> None:
@@ -151,34 +151,34 @@ class Node:
 
     def heard_from(self, sender: str, now: float) -> None:
         """Tensor bytes prove life too, which matters when they crowd heartbeats out of a slow link."""
-        if sender == self.leader:
-            self._leader_heard = now
-        if self._coordinator and sender in self._coordinator.heard:
-            self._coordinator.heard[sender] = now
+        if sender == self.coordinator:
+            self._coordinator_heard = now
+        if self._role and sender in self._role.heard:
+            self._role.heard[sender] = now
 
     def lost(self, name: str, now: float) -> None:
         """A stream to or from a peer has closed, or could not be opened."""
         self._now = now
-        was_with_us = name == self.leader or (self._coordinator is not None and name in self._coordinator.heard)
+        was_with_us = name == self.coordinator or (self._role is not None and name in self._role.heard)
         self._forget(name)
         if was_with_us:  # It may be alive, and a step taken without it would cost it a download.
-            self._invite([name], self._rules.grace)
+            self._invite([name], self._config.grace)
         self.update(now)
 
     def tick(self, now: float) -> None:
         self._now, pause, self._last_tick = now, now - self._last_tick, now
-        if pause > self._rules.beat_interval:  # This process was not running, so the silence was its own.
-            for name in [self.leader, *(self._coordinator.heard if self._coordinator else ())]:
+        if pause > self._config.beat_interval:  # This process was not running, so the silence was its own.
+            for name in [self.coordinator, *(self._role.heard if self._role else ())]:
                 self.heard_from(name, now)
-        if self._coordinator:
-            self.outbox.extend(map(Silent, self._coordinator.tick(now)))
-        elif now - self._leader_heard > self._rules.heartbeat_timeout:
-            self._give_up_on_leader()
+        if self._role:
+            self.outbox.extend(map(Silent, self._role.tick(now)))
+        elif now - self._coordinator_heard > self._config.heartbeat_timeout:
+            self._replace_silent_coordinator()
         if now >= self._next_beat:
-            self._next_beat = now + self._rules.beat_interval
+            self._next_beat = now + self._config.beat_interval
             self.probe(self._missing())
-            if not self._coordinator:
-                self._tell_leader(Beat())
+            if not self._role:
+                self._tell_coordinator(Beat())
         self.update(now)
 
     def update(self, now: float) -> None:
@@ -186,17 +186,17 @@ class Node:
         self._now = now
         while not self.released:
             starting = self.member.round_log.head.index == 0 and now - self._born < STARTING_PEERS_SECONDS
-            self.member.min_peers = max(self._rules.min_peers, self._starting_peers * starting)
+            self.member.min_peers = max(self._config.min_peers, self._starting_peers * starting)
             self.member.report_changes(holding=self.awaits_reunion)
-            if self._coordinator and not self._to_self:
-                self._coordinator.proceed(now)
+            if self._role and not self._to_self:
+                self._role.proceed(now)
             if not self._to_self:
                 return
             while self._to_self:
                 self._dispatch(self.name, self._to_self.popleft())
 
     def _dispatch(self, sender: str, message: Message) -> None:
-        coordinator = self._coordinator
+        role = self._role
         if self.released:
             return
         if isinstance(message, Leave) and sender in self.members:
@@ -206,81 +206,81 @@ class Node:
             self._greeted(sender, message)
         elif isinstance(message, Leave) and not message.finishing:
             self._forget(sender)
-        elif sender == self.leader and isinstance(message, Beat | Halt | View | Plan | Quota | StandingQuota):
-            self._leader_heard = self._now
+        elif sender == self.coordinator and isinstance(message, Beat | Halt | View | Plan | Quota | StandingQuota):
+            self._coordinator_heard = self._now
             self.member.receive(message)
             if isinstance(message, View):
                 self._enter(message)
-        elif coordinator and (sender in coordinator.heard or isinstance(message, Join)):
-            coordinator.receive(sender, message, self._now)
+        elif role and (sender in role.heard or isinstance(message, Join)):
+            role.receive(sender, message, self._now)
         elif isinstance(message, Beat | Join | Halt) and sender != self.name:
             self._hello(sender, wants_reply=True)  # It has the wrong idea of who follows whom.
 
     def _greeted(self, sender: str, hello: Hello) -> None:
         if self._leaving:
-            if sender == self.leader or sender not in self.members:
+            if sender == self.coordinator or sender not in self.members:
                 self._send(sender, Leave())
                 self._forget(sender)
             return
-        if self._coordinator and hello.leader < self.name and sender in self._coordinator.heard:
-            self._coordinator.drop(sender)
+        if self._role and hello.coordinator < self.name and sender in self._role.heard:
+            self._role.drop(sender)
         if hello.spec != self._spec:
             refused = not self.settled and (hello.settled or sender < self.name)
             self.outbox.append(Mismatch(sender, hello.spec, refused))
             if not refused:
                 self._forget(sender)
-        elif hello.leader == sender and sender < self.leader:
+        elif hello.coordinator == sender and sender < self.coordinator:
             self._follow(sender)
-        elif hello.leader == sender == self.leader:
-            self._tell_leader(Join([]))
-        elif hello.leader < self.leader:
-            self._hello(hello.leader, wants_reply=True)
-        if hello.wants_reply and sender != self.leader:
+        elif hello.coordinator == sender == self.coordinator:
+            self._tell_coordinator(Join([]))
+        elif hello.coordinator < self.coordinator:
+            self._hello(hello.coordinator, wants_reply=True)
+        if hello.wants_reply and sender != self.coordinator:
             self._hello(sender, wants_reply=False)
 
     def _missing(self) -> list[str]:
         return [name for name, since in self.absent.items() if self._now < since + _MISSING_SECONDS]
 
-    def _give_up_on_leader(self) -> None:
+    def _replace_silent_coordinator(self) -> None:
         """Calls all its possible successors at once. In a partition, each in turn would take a timeout to fail."""
-        silent = self.leader
+        silent = self.coordinator
         self.outbox.append(Silent(silent))
         self._candidates -= self._unanswered or set()
         self._forget(silent)
-        self._unanswered = {name for name in self._candidates if self.leader < name < self.name}
+        self._unanswered = {name for name in self._candidates if self.coordinator < name < self.name}
         for name in sorted(self._unanswered):
             self._hello(name, wants_reply=True)
 
     def _forget(self, name: str) -> None:
         self._candidates.discard(name)
-        if name != self.leader:
-            if self._coordinator:
-                self._coordinator.drop(name)
+        if name != self.coordinator:
+            if self._role:
+                self._role.drop(name)
         elif self._leaving:
             self.released = True
         else:
-            self._follow(min({self.name, *self._candidates}), old_leader_gone=True)
+            self._follow(min({self.name, *self._candidates}), previous_gone=True)
 
-    def _follow(self, leader: str, *, old_leader_gone: bool = False) -> None:
-        old_leader, followers = self.leader, self._coordinator.heard.keys() if self._coordinator else set()
+    def _follow(self, coordinator: str, *, previous_gone: bool = False) -> None:
+        previous, followers = self.coordinator, self._role.heard.keys() if self._role else set()
         self.member.halt()
         self._to_self.clear()
-        self.leader, self._leader_heard, self._coordinator = leader, self._now, None
+        self.coordinator, self._coordinator_heard, self._role = coordinator, self._now, None
         for name in sorted(followers - {self.name}):
             self._hello(name, wants_reply=False)
-        if old_leader != self.name and not old_leader_gone:
-            self._hello(old_leader, wants_reply=False)
-        if leader == self.name:
-            self._coordinator = Coordinator(self.name, self._rules, self._send, self._ids.__next__)
-            self._invite(self._candidates, self._rules.heartbeat_timeout)
-        self._tell_leader(Join(sorted(self._candidates - {self.name})))
+        if previous != self.name and not previous_gone:
+            self._hello(previous, wants_reply=False)
+        if coordinator == self.name:
+            self._role = Coordinator(self.name, self._config, self._send, self._ids.__next__)
+            self._invite(self._candidates, self._config.heartbeat_timeout)
+        self._tell_coordinator(Join(sorted(self._candidates - {self.name})))
 
     def _invite(self, names: Iterable[str], patience: float) -> None:
-        strangers = sorted(set(names) - {self.name, self.leader})
+        strangers = sorted(set(names) - {self.name, self.coordinator})
         for name in strangers:
             self._hello(name, wants_reply=True)
-        if self._coordinator:
-            self._coordinator.expect(strangers, self._now + patience)
+        if self._role:
+            self._role.expect(strangers, self._now + patience)
 
     def _enter(self, view: View) -> None:
         for name in view.members:
@@ -313,10 +313,10 @@ class Node:
         return Head(next(self._ids), "", 0, (steps, 0), samples)
 
     def _hello(self, name: str, *, wants_reply: bool) -> None:
-        self._send(name, Hello(self.leader, self._spec, self.settled, wants_reply))
+        self._send(name, Hello(self.coordinator, self._spec, self.settled, wants_reply))
 
-    def _tell_leader(self, message: Message) -> None:
-        self._send(self.leader, message)
+    def _tell_coordinator(self, message: Message) -> None:
+        self._send(self.coordinator, message)
 
     def _send(self, name: str, message: Message) -> None:
         if name == self.name:

@@ -10,17 +10,19 @@ from msgspec.structs import replace
 from lightning_swarm.protocol.messages import Report
 
 
-def form(report: Report) -> tuple[object, ...]:
+def merge_key(report: Report) -> tuple[object, ...]:
     """Reports can be merged if their forms are equal."""
     vector = report.size, report.dtype, report.exclusive, report.codec
     return report.layout_signature, vector, len(report.flags), len(report.digests)
 
 
-def prevailing(reports: Mapping[str, Report], previous_signature: bytes | None) -> Report:
+def majority_report(reports: Mapping[str, Report], previous_signature: bytes | None) -> Report:
     """A report of the form that most members have. In a tie, those who changed nothing win, then the most senior."""
     voters = _voters(reports)
-    votes = Counter(map(form, voters.values()))
-    return max(voters.values(), key=lambda report: (votes[form(report)], report.layout_signature == previous_signature))
+    votes = Counter(map(merge_key, voters.values()))
+    return max(
+        voters.values(), key=lambda report: (votes[merge_key(report)], report.layout_signature == previous_signature)
+    )
 
 
 def merge(reports: Mapping[str, Report]) -> tuple[Report, list[str]]:

@@ -45,7 +45,7 @@ class RoundLog:
         self.applied = head
         self.synced = synced
         """Whether the training state is the one that `applied` names."""
-        self.stranded: Head | None = None
+        self.replay_from: Head | None = None
         """If not, the one that it is, as long as replaying from there is worth a try."""
         self.backlog: deque[Entry] = deque()
         self._recent: deque[Entry] = deque()
@@ -53,12 +53,12 @@ class RoundLog:
 
     def fall_behind(self, head: Head) -> None:
         """The swarm has gone on to `head` without this member."""
-        own = self.applied if self.synced else self.stranded
+        own = self.applied if self.synced else self.replay_from
         self.restart(head, synced=False)
-        self.stranded = own if own and 0 < own.index < head.index else None
+        self.replay_from = own if own and 0 < own.index < head.index else None
 
     def give_up(self) -> None:
-        self.synced, self.stranded = False, None
+        self.synced, self.replay_from = False, None
 
     @property
     def last(self) -> Entry | None:
@@ -106,8 +106,8 @@ class RoundLog:
         return list(itertools.islice(self._recent, heads.index(since), heads.index(until)))
 
     def splice(self, entries: list[Entry]) -> bool:
-        """Take missed rounds, which lead on from `head`, or from `stranded` to `applied`. False if they do not."""
-        start = self.head if self.synced else self.stranded
+        """Take missed rounds, which lead on from `head`, or from `replay_from` to `applied`. False if they do not."""
+        start = self.head if self.synced else self.replay_from
         heads = [start.id if start else None, *(entry.plan.head.id for entry in entries)]
         if start is None or heads[:-1] != [entry.plan.head.parent for entry in entries]:
             return False
@@ -126,7 +126,7 @@ class RoundLog:
             return False
         while self.applied.id != head.id:
             self.take()
-        self.synced, self.stranded = True, None
+        self.synced, self.replay_from = True, None
         return True
 
     def _count(self, entry: Entry, sign: int) -> None:

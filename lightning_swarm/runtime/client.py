@@ -54,15 +54,15 @@ class Rejection:
 
 
 class SwarmClient:
-    def __init__(self, endpoint: Endpoint, rules: ProtocolConfig, check_interrupt: Callable[[], None]) -> None:
+    def __init__(self, endpoint: Endpoint, config: ProtocolConfig, check_interrupt: Callable[[], None]) -> None:
         self.capture: Capture | None = None
         """Set only while the training state is the one after the last entry taken."""
         self.finished = False
         """Whether the run has reached its end, so that resting members need this peer's state."""
         self.replays = 0
-        self.waiter = Waiter(rules.wait_timeout, self._between_polls)
+        self.waiter = Waiter(config.wait_timeout, self._between_polls)
         self._endpoint = endpoint
-        self._rules = rules
+        self._config = config
         self._check_interrupt = check_interrupt
         self._request_ids = itertools.count()
         self._cleanup = contextlib.ExitStack()
@@ -79,11 +79,11 @@ class SwarmClient:
         self._cleanup.callback(self._thread.stop)
         self._cleanup.callback(lambda: self._finish(self._endpoint.close()))
         reason = Reason("one of initial_peers to answer", "Check the addresses.")
-        self._run(self._endpoint.open(self._rules.connect_timeout), reason)
+        self._run(self._endpoint.open(self._config.connect_timeout), reason)
 
         async def start() -> None:
-            peer = self._peer = Peer(self._endpoint, run_id, spec, self._rules, steps, samples, avoid)
-            self._cleanup.callback(lambda: self._finish(peer.stop(self._rules.shutdown_timeout)))
+            peer = self._peer = Peer(self._endpoint, run_id, spec, self._config, steps, samples, avoid)
+            self._cleanup.callback(lambda: self._finish(peer.stop(self._config.shutdown_timeout)))
             await peer.start()
 
         reason = Reason("the run's other peers to answer", "Check that they can reach this machine.")
@@ -117,7 +117,7 @@ class SwarmClient:
     def outdated(self) -> bool:
         """Whether this peer must `download` before it can go on."""
         round_log = self._member.round_log
-        return not round_log.synced and round_log.stranded is None
+        return not round_log.synced and round_log.replay_from is None
 
     @property
     def has_company(self) -> bool:
@@ -172,7 +172,7 @@ class SwarmClient:
                 return Rejection(member.quota.other_signature)
             if member.plan and member.plan.head.key == key:
                 first_attempt = first_attempt or time.monotonic()
-            _check_limit("averaging_timeout", self._rules.averaging_timeout, first_attempt, "The exchange")
+            _check_limit("averaging_timeout", self._config.averaging_timeout, first_attempt, "The exchange")
             return None if wait else RoundStatus.UNDECIDED
 
         return self._consult(consider)
@@ -298,8 +298,8 @@ class SwarmClient:
             return self.outdated
 
         def request(number: int) -> Message:
-            if round_log.stranded:
-                return ReplayRequest(number, round_log.stranded.id, round_log.applied.id)
+            if round_log.replay_from:
+                return ReplayRequest(number, round_log.replay_from.id, round_log.applied.id)
             return ReplayRequest(number, round_log.head.id, None)
 
         self._fetch("the rounds that this peer missed", request, ends)
@@ -311,10 +311,10 @@ class SwarmClient:
     def _fetch(self, what: str, request: Callable[[int], Message], ends: Callable[[Download], bool]) -> Snapshot | None:
         peer = self.peer
         started = max(time.monotonic(), self._follow_at * self._member.resting)
-        download = Download(peer.send, self._request_ids, self._rules.max_bytes, request, started)
+        download = Download(peer.send, self._request_ids, self._config.max_bytes, request, started)
 
         def finished() -> bool:
-            _check_limit("load_state_timeout", self._rules.load_state_timeout, started, f"The download of {what}")
+            _check_limit("load_state_timeout", self._config.load_state_timeout, started, f"The download of {what}")
             return ends(download)
 
         def reason() -> Reason:
@@ -360,11 +360,11 @@ class SwarmClient:
             what = f"the exchange with {len(members) - 1} other peers"
             return Reason(what, "Check the links between the peers.", self.peer.exchanges.last_progress)
         if member.view is None:
-            return Reason(f"the group to form around peer {short_name(self.peer.node.leader)}", "Check its link.")
+            return Reason(f"the group to form around peer {short_name(self.peer.node.coordinator)}", "Check its link.")
         if self.peer.node.awaits_reunion:
             return Reason("the members that this peer has lost, before it goes on without them", "Check its link.")
         if len(members) < member.min_peers:
-            whom = "min_peers" if len(members) < self._rules.min_peers else "the peers that were launched together"
+            whom = "min_peers" if len(members) < self._config.min_peers else "the peers that were launched together"
             return Reason(
                 f"{whom}: {len(members)} of {member.min_peers} peers are here",
                 f"Start more peers with initial_peers={self._endpoint.useful_addresses}, or lower min_peers.",
@@ -373,7 +373,7 @@ class SwarmClient:
         return Reason(f"other peers ({others}) to finish their part, or for their min_peers", "Check their logs.")
 
     def _say_goodbye(self) -> None:
-        peer, deadline = self.peer, time.monotonic() + self._rules.shutdown_timeout
+        peer, deadline = self.peer, time.monotonic() + self._config.shutdown_timeout
         # The last state may be the only chance of a peer that joined just now.
         while self.capture and time.monotonic() < deadline:
             if not (
@@ -404,7 +404,7 @@ class SwarmClient:
 
     def _finish(self, coroutine: Coroutine[Any, Any, None]) -> None:
         with contextlib.suppress(concurrent.futures.TimeoutError):
-            self._thread.submit(coroutine).result(self._rules.shutdown_timeout + 1)
+            self._thread.submit(coroutine).result(self._config.shutdown_timeout + 1)
 
 
 def _check_limit(option: str, limit: float | None, started: float | None, what: str) -> None:

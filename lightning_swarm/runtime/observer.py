@@ -12,7 +12,7 @@ from lightning_swarm.protocol.messages import StateOffer
 from lightning_swarm.runtime.discovery import Directory
 from lightning_swarm.runtime.observer_service import OVERVIEW, PIECE_BYTES, SNAPSHOT, TURN_SECONDS
 from lightning_swarm.runtime.state_transfer import Snapshot, pieces_of
-from lightning_swarm.telemetry.status import Event, Overview
+from lightning_swarm.telemetry.status import EventView, Overview
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS
 from lightning_swarm.transport.endpoint import Endpoint, first_true
 from lightning_swarm.transport.engine import NETWORK_ERRORS
@@ -63,7 +63,7 @@ class Visitor:
         return replace(
             overview,
             peers=[peer for peer in overview.peers if is_name(peer.name)],
-            events=[Event(event.seconds_ago, printable(event.text)) for event in overview.events],
+            events=[EventView(event.seconds_ago, printable(event.text)) for event in overview.events],
         )
 
     async def download(
@@ -72,16 +72,16 @@ class Visitor:
         """Fill the first blob of a member's snapshot, and then those that `choose` picks. None if that fails."""
         with contextlib.suppress(*NETWORK_ERRORS, BadFrameError):
             async with self._endpoint.gate.call(identity_of(name), SNAPSHOT) as stream:
-                contribution: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
-                if contribution.head is None or not contribution.sizes or contribution.sizes[0] > _MAX_OUTLINE_BYTES:
+                offer: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
+                if offer.head is None or not offer.sizes or offer.sizes[0] > _MAX_OUTLINE_BYTES:
                     return None
-                blobs = _reserve(contribution.sizes)
+                blobs = _reserve(offer.sizes)
                 await _fill(stream, blobs[:1], lambda _: None)
                 wanted = sorted(choose(blobs))
                 await stream.send(wanted)
-                total = sum(contribution.sizes[position] for position in wanted)
+                total = sum(offer.sizes[position] for position in wanted)
                 await _fill(stream, (blobs[position] for position in wanted), lambda done: progress(done, total))
-                return Snapshot(contribution.head, blobs)
+                return Snapshot(offer.head, blobs)
         return None
 
     async def _search(self) -> Overview | None:
@@ -98,9 +98,9 @@ class Visitor:
     async def _ask_any(self, names: list[str]) -> Overview | None:
         calls = []
         try:
-            for status, name in enumerate(names):
+            for index, name in enumerate(names):
                 calls.append(asyncio.create_task(self.ask(name)))
-                await asyncio.wait(calls[-1:], timeout=_HEAD_START_SECONDS / (1 + status))
+                await asyncio.wait(calls[-1:], timeout=_HEAD_START_SECONDS / (1 + index))
                 if any(call.done() and call.result() for call in calls):
                     break
             return await first_true(calls)

@@ -17,7 +17,7 @@ from lightning_swarm.transport.reception import answer
 from lightning_swarm.transport.stream import BadFrameError, Stream
 
 OVERVIEW, SNAPSHOT = "overview", "snapshot"
-VISITOR = "a visitor"
+OBSERVER = "a visitor"
 """Stands for a name among the uploads."""
 
 MAX_OVERVIEWS_A_SECOND = 20
@@ -31,7 +31,7 @@ _PIECE_OVERHEAD_BYTES = 1 << 10
 _POLL_SECONDS = 0.005
 
 
-class Visits:
+class ObserverService:
     def __init__(self, lock: Condition, member: Member, uploads: Uploads, overview: Callable[[], Overview]) -> None:
         """`overview` is called with the lock."""
         self._lock = lock
@@ -64,15 +64,15 @@ class Visits:
             return
         self._inbox = inbox = asyncio.Queue[Snapshot]()
         with self._lock:
-            self._uploads.request(VISITOR, StateRequest(0, 0, []))
+            self._uploads.request(OBSERVER, StateRequest(0, 0, []))
         try:
-            await self._send(stream, await self._contribution(stream, inbox))
+            await self._send(stream, await self._send_offer(stream, inbox))
         finally:
             self._inbox = None
             with self._lock:
-                self._uploads.cancel(VISITOR)
+                self._uploads.cancel(OBSERVER)
 
-    async def _contribution(self, stream: Stream, inbox: "asyncio.Queue[Snapshot]") -> list[np.ndarray]:
+    async def _send_offer(self, stream: Stream, inbox: "asyncio.Queue[Snapshot]") -> list[np.ndarray]:
         """Send the sizes and the first blob, which describes the others. Return those that the visitor then wants."""
         copied, gone = asyncio.create_task(inbox.get()), asyncio.create_task(stream.read(0))
         try:

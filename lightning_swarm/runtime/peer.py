@@ -30,7 +30,7 @@ from lightning_swarm.protocol.node import Arrived, Departed, Effect, Mismatch, N
 from lightning_swarm.protocol.spec import Spec
 from lightning_swarm.runtime import state_transfer
 from lightning_swarm.runtime.discovery import Directory
-from lightning_swarm.runtime.observer_service import VISITOR, Visits
+from lightning_swarm.runtime.observer_service import OBSERVER, ObserverService
 from lightning_swarm.runtime.state_transfer import Download, Snapshot, Uploads, pack_entries
 from lightning_swarm.telemetry.events import EventLog
 from lightning_swarm.telemetry.progress import ProgressTracker
@@ -39,7 +39,7 @@ from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.links import Links
 from lightning_swarm.transport.names import identity_of, is_client, new_name, short_name
-from lightning_swarm.transport.reception import Card
+from lightning_swarm.transport.reception import Contact
 from lightning_swarm.transport.stream import BadFrameError
 
 _CONTROL = "control"
@@ -55,35 +55,35 @@ class Peer:
         endpoint: Endpoint,
         run_id: str,
         spec: Spec,
-        rules: ProtocolConfig,
+        config: ProtocolConfig,
         steps: int,
         samples: int,
         avoid: Collection[str],
     ) -> None:
         self.name = new_name(endpoint.identity, client=endpoint.is_client)
-        card = Card(self.name, endpoint.useful_addresses)
+        contact = Contact(self.name, endpoint.useful_addresses)
         self.events = EventLog(self.name)
         self.lock = threading.Condition()
-        self.node = Node(self.name, spec.encode(), rules, steps, samples, time.monotonic())
+        self.node = Node(self.name, spec.encode(), config, steps, samples, time.monotonic())
         self.uploads = Uploads()
         self.download: Download | None = None
         self.failure: BaseException | None = None
-        self.links = Links(endpoint.gate, card, self._receive, self._trickle, self._lost)
-        self.exchanges = ExchangeRunner(self.name, self.links, rules, self._tell_member)
+        self.links = Links(endpoint.gate, contact, self._receive, self._trickle, self._lost)
+        self.exchanges = ExchangeRunner(self.name, self.links, config, self._tell_member)
         self.progress = ProgressTracker()
-        self._visits = Visits(self.lock, self.node.member, self.uploads, self._overview)
+        self._observers = ObserverService(self.lock, self.node.member, self.uploads, self._overview)
         self._endpoint = endpoint
-        self._directory = Directory(endpoint, run_id, card)
+        self._directory = Directory(endpoint, run_id, contact)
         endpoint.reception.run_id, endpoint.reception.members = ascii(run_id), lambda: self.node.members
         self._spec = spec
         self._avoid = set(avoid)
-        self._rules = rules
+        self._config = config
         self._flushing = False
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await self.links.listen()
-        await self._visits.open(self._endpoint.gate)
+        await self._observers.open(self._endpoint.gate)
         peers = await self._directory.enter()
         with self._event() as now:
             self.node.start(set(peers) - self._avoid, now)
@@ -93,7 +93,7 @@ class Peer:
         for task in self._tasks:
             task.cancel()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._take_leave(), timeout)
+            await asyncio.wait_for(self._withdraw_and_drain(), timeout)
         await self.links.close()
 
     def send(self, peer: str, message: Message) -> None:
@@ -101,8 +101,8 @@ class Peer:
         self.node.outbox.append(Send(peer, message))
 
     def upload(self, receiver: str, request_id: int, snapshot: Snapshot) -> None:
-        if receiver == VISITOR:
-            self._visits.deliver(snapshot)
+        if receiver == OBSERVER:
+            self._observers.deliver(snapshot)
         else:
             self.links.send(receiver, state_transfer.CHANNEL, self.uploads.frames(receiver, request_id, snapshot))
 
@@ -163,7 +163,7 @@ class Peer:
     def _disconnect(self, peer: str) -> None:
         # Not from a later life of the same identity, and not from a peer that is still talking.
         others = {identity_of(name) for name in self.node.members if name != peer}
-        if identity_of(peer) not in others and not self.links.heard_within(peer, self._rules.grace):
+        if identity_of(peer) not in others and not self.links.heard_within(peer, self._config.grace):
             self.links.disconnect(peer)
 
     async def _receive(self, sender: str, header: memoryview, body: memoryview) -> None:
@@ -175,7 +175,7 @@ class Peer:
                 self.node.heard_from(sender, time.monotonic())
             await self.exchanges.receive(sender, message, body)
             return
-        if isinstance(message, Plan) and result_bytes(message.report) > self._rules.max_bytes:
+        if isinstance(message, Plan) and result_bytes(message.report) > self._config.max_bytes:
             raise BadFrameError("a plan for a vector far larger than this model can have")
         with self._event() as now:
             match message:
@@ -214,7 +214,7 @@ class Peer:
         return entries is not None
 
     def _overview(self) -> Overview:
-        return overview_of(self.node, self.progress, self.events, self._endpoint.gate.book, time.monotonic())
+        return overview_of(self.node, self.progress, self.events, self._endpoint.gate.address_book, time.monotonic())
 
     def _lost(self, peer: str) -> None:
         with self._event() as now:
@@ -242,7 +242,7 @@ class Peer:
         member = self.node.member
         member.downloading = bool(self.download and self.download.donor and not self.download.snapshot)
         if self.download:
-            self.download.tick(self.donors, self._rules.next_chunk_timeout, now)
+            self.download.tick(self.donors, self._config.next_chunk_timeout, now)
 
     @property
     def donors(self) -> list[str]:
@@ -251,7 +251,7 @@ class Peer:
         return sorted(others, key=is_client)
 
     async def _look(self) -> None:
-        async for peers in self._directory.watch(lambda: self.node.coordinates):
+        async for peers in self._directory.watch(lambda: self.node.is_coordinator):
             with self._event():
                 self.node.probe({*peers, *self.node.absent} - self._avoid)
 
@@ -279,7 +279,7 @@ class Peer:
             except Exception as error:
                 self.failure = self.failure or error
 
-    async def _take_leave(self) -> None:
+    async def _withdraw_and_drain(self) -> None:
         await self._directory.withdraw()
         while not self.links.idle(self.node.members):
             await asyncio.sleep(0.01)

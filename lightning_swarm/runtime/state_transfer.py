@@ -106,7 +106,7 @@ class Download:
         self._ids = ids
         self._max_bytes = max_bytes
         self._request = request
-        self._turns = itertools.count()
+        self._attempts = itertools.count()
         self._asked: set[str] = set()
         self.restart()
         self._next_ask = not_before
@@ -130,7 +130,7 @@ class Download:
             self.restart()
         if self.donor is None and donors and now >= self._next_ask:
             self._next_ask = now + _ASK_NEXT_SECONDS
-            donor = donors[next(self._turns) % len(donors)]
+            donor = donors[next(self._attempts) % len(donors)]
             self._asked.add(donor)
             self._send(donor, self._request(self._id))
 

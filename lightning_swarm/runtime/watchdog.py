@@ -38,7 +38,7 @@ class Watchdog:
         self._timeout = timeout
         self._watched = threading.current_thread()
         self._explained: dict[str, float] = {}
-        self._doom: tuple[float, str] | None = None
+        self._forced_exit: tuple[float, str] | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning-swarm watchdog", daemon=True)
         self._thread.start()
@@ -47,11 +47,11 @@ class Watchdog:
         return Phase(self, Reason(what, advice), timeout or self._timeout, option)
 
     def must_end_soon(self, cause: str) -> None:
-        self._doom = self._doom or (time.monotonic() + GRACE_SECONDS, cause)
+        self._forced_exit = self._forced_exit or (time.monotonic() + GRACE_SECONDS, cause)
 
     def reprieve(self) -> None:
         """The watched thread has got the error, and is dealing with it."""
-        self._doom = (float("inf"), "")
+        self._forced_exit = (float("inf"), "")
 
     def stop(self) -> None:
         self._stopped.set()
@@ -59,9 +59,11 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):
-            now, phase, doom = time.monotonic(), self.phase, self._doom
-            if doom and now > doom[0]:
-                log.error(f"Swarm: ending this process, which does not respond. {doom[1]} {waiting.save_stacks()}")
+            now, phase, forced_exit = time.monotonic(), self.phase, self._forced_exit
+            if forced_exit and now > forced_exit[0]:
+                log.error(
+                    f"Swarm: ending this process, which does not respond. {forced_exit[1]} {waiting.save_stacks()}"
+                )
                 os._exit(1)
             if phase is None or phase.error:
                 continue

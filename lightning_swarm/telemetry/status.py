@@ -22,7 +22,7 @@ class PeerView(msgspec.Struct, frozen=True):
     refused_updates: Count
 
 
-class Event(msgspec.Struct, frozen=True):
+class EventView(msgspec.Struct, frozen=True):
     seconds_ago: Amount
     text: str
 
@@ -38,21 +38,21 @@ class Overview(msgspec.Struct, frozen=True):
     min_peers: Count
     peers: list[PeerView]
     loss_curve: Annotated[list[tuple[Count, float]], msgspec.Meta(max_length=MAX_CURVE_POINTS)]
-    events: list[Event]
+    events: list[EventView]
 
 
 def overview_of(
-    node: Node, progress: ProgressTracker, news: EventLog, book: dict[str, list[str]], now: float
+    node: Node, progress: ProgressTracker, events: EventLog, address_book: dict[str, list[str]], now: float
 ) -> Overview:
     head = node.member.round_log.head
     peers = [
         PeerView(
             name=name,
-            role="coordinator" if name == node.leader else "client" if is_client(name) else "member",
-            addresses=book.get(identity_of(name), []),
+            role="coordinator" if name == node.coordinator else "client" if is_client(name) else "member",
+            addresses=address_book.get(identity_of(name), []),
             samples_per_second=progress.speed_of(name),
             sits_out=node.resting.get(name),
-            refused_updates=sum(news.refused.get(short_name(name), {}).values()),
+            refused_updates=sum(events.refused.get(short_name(name), {}).values()),
         )
         for name in node.members
     ]
@@ -67,5 +67,5 @@ def overview_of(
         min_peers=node.member.min_peers,
         peers=peers,
         loss_curve=progress.curve,
-        events=[Event(max(0.0, now - then), text) for then, text in list(news.recent)],
+        events=[EventView(max(0.0, now - then), text) for then, text in list(events.recent)],
     )

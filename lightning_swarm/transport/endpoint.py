@@ -24,7 +24,7 @@ from lightning_swarm.transport.engine import (
     RelayDaemon,
     get_dht_time,
 )
-from lightning_swarm.transport.reception import Reception, Sighting
+from lightning_swarm.transport.reception import CallBack, Reception
 from lightning_swarm.transport.stream import BadFrameError
 
 T = TypeVar("T")
@@ -44,9 +44,9 @@ class Endpoint:
         self.access = access
         self.addresses: list[str] = []
         self.is_client = bool(access.client_mode)
-        self.sighting: Sighting | None = None
+        self.call_back: CallBack | None = None
         """How the initial peer that answered sees this one. None if it is a stock DHT node."""
-        self.sighted_by = ""
+        self.called_back_by = ""
         self.hosts: list[str] = []
         """The identities of the initial peers."""
         self.refusers: set[str] = set()
@@ -112,7 +112,7 @@ class Endpoint:
 
     async def greet(self) -> None:
         """Enter the DHT through whichever known peer answers first."""
-        known = {*self.hosts, *list(self.gate.book)[-_RECENT_PEERS:]} - {self.identity}
+        known = {*self.hosts, *list(self.gate.address_book)[-_RECENT_PEERS:]} - {self.identity}
         if await first_true(map(self._ping, known)):
             await _carefully(self._dht.find_nearest_nodes([self._dht.node_id]))
 
@@ -130,33 +130,33 @@ class Endpoint:
 
     async def _enter(self, timeout: float) -> None:
         async def try_until_one_answers() -> None:
-            while not await first_true(map(self.visit, self.hosts)) and len(self.refusers) < len(self.hosts):
+            while not await first_true(map(self.try_host, self.hosts)) and len(self.refusers) < len(self.hosts):
                 await asyncio.sleep(0.25)
 
         try:
             await asyncio.wait_for(try_until_one_answers(), timeout)
         except asyncio.TimeoutError:
             raise SwarmTimeoutError(self._why_not_joined(timeout)) from None
-        if self.refusers and not self.sighting:
+        if self.refusers and not self.call_back:
             raise SwarmError(self._why_not_joined(timeout))
         await self.greet()
-        if self.sighting:
-            await self.adapt_to(self.sighting)
+        if self.call_back:
+            await self.adapt_to(self.call_back)
 
-    async def adapt_to(self, sighting: Sighting) -> None:
+    async def adapt_to(self, call_back: CallBack) -> None:
         """Become a client, or announce the address at which a router forwards to this machine."""
-        self.sighting = sighting
+        self.call_back = call_back
         if self.access.client_mode is not None or self._announced or self.access.relay:
             return
         own = [str(split_peer_address(address)[1]) for address in self.addresses]
-        if not sighting.reachable:
+        if not call_back.reachable:
             self.is_client = True
             await self.restart()
-        elif sighting.address not in own and is_valid(sighting.address, names_peer=False):
-            self._announced = [sighting.address, *own]
+        elif call_back.address not in own and is_valid(call_back.address, names_peer=False):
+            self._announced = [call_back.address, *own]
             await self.restart()
 
-    async def sight(self, host: str) -> Sighting | None:
+    async def request_call_back(self, host: str) -> CallBack | None:
         try:
             port = 0 if self.is_client or self._announced else self._identity.port
             return await self.reception.ask_to_call_back(host, port)
@@ -166,11 +166,11 @@ class Endpoint:
             pass
         return None
 
-    async def visit(self, host: str) -> bool:
+    async def try_host(self, host: str) -> bool:
         """Whether an initial peer answers, and lets this one in."""
-        if sighting := await self.sight(host):
-            self.sighting, self.sighted_by = sighting, host
-        return sighting is not None or (host not in self.refusers and await self._ping(host))
+        if call_back := await self.request_call_back(host):
+            self.call_back, self.called_back_by = call_back, host
+        return call_back is not None or (host not in self.refusers and await self._ping(host))
 
     async def _ping(self, identity: str) -> bool:
         try:

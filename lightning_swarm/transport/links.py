@@ -16,14 +16,14 @@ from functools import partial
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.names import birth_of, identity_of, is_client, is_name
-from lightning_swarm.transport.reception import Card
+from lightning_swarm.transport.reception import Contact
 from lightning_swarm.transport.stream import BadFrameError, Frame, Stream
 
 # For frames without a body. Tensors and state have no rate, as only pieces that were asked for are taken.
 MAX_MESSAGES_A_SECOND = 5000
 MAX_MESSAGE_BYTES_A_SECOND = 32 << 20
 _BURST_SECONDS = 4.0
-_MAX_CARD_BYTES = 1 << 16
+_MAX_CONTACT_BYTES = 1 << 16
 _REDIAL_SECONDS = 0.2
 
 
@@ -41,7 +41,7 @@ class Links:
     def __init__(
         self,
         gate: Gate,
-        card: Card,
+        contact: Contact,
         on_frame: Callable[[str, memoryview, memoryview], Awaitable[None]],
         on_trickle: Callable[[str, memoryview], None],
         on_lost: Callable[[str], None],
@@ -52,7 +52,7 @@ class Links:
         """
         self.bytes_sent = self.bytes_received = 0
         self._gate = gate
-        self._card = card
+        self._contact = contact
         self._on_frame = on_frame
         self._on_trickle = on_trickle
         self._on_lost = on_lost
@@ -63,7 +63,7 @@ class Links:
 
     async def listen(self) -> None:
         # With the birth time in the service's name, a dial to an earlier life of the same identity fails.
-        await self._gate.serve(birth_of(self._card.name), self._read)
+        await self._gate.serve(birth_of(self._contact.name), self._read)
 
     def send(self, peer: str, channel: str, frames: Iterable[Frame], *, patient: bool = False) -> None:
         """Queue frames. They are drawn from `frames` no faster than the link takes them.
@@ -109,7 +109,7 @@ class Links:
         with contextlib.suppress(*NETWORK_ERRORS, ValueError):
             await self._connect(peer, link)
             async with self._gate.call(identity_of(peer), birth_of(peer)) as stream:
-                await stream.send(self._card)
+                await stream.send(self._contact)
                 stream.on_hang_up(link.wake.set)
                 while not stream.hung_up:
                     link.wake.clear()
@@ -143,27 +143,27 @@ class Links:
         return await self._gate.connect(identity_of(peer))
 
     async def _read(self, identity: str, stream: Stream) -> None:
-        card: Card = await stream.receive(Card, _MAX_CARD_BYTES)
-        if not is_name(card.name) or identity_of(card.name) != identity:
+        contact: Contact = await stream.receive(Contact, _MAX_CONTACT_BYTES)
+        if not is_name(contact.name) or identity_of(contact.name) != identity:
             raise BadFrameError("a name that is not its own")
-        self._gate.note(identity, card.addresses)
+        self._gate.note(identity, contact.addresses)
         for (peer, _), link in self._outgoing.items():
-            if peer == card.name:
+            if peer == contact.name:
                 link.called.set()
         paid_until = 0.0
-        stream.on_trickle = partial(self._on_trickle, card.name)
+        stream.on_trickle = partial(self._on_trickle, contact.name)
         try:
             while True:
                 header, body = await stream.read()
                 if self._closed:
                     return
                 self.bytes_received += len(header) + len(body)
-                now = self._heard[card.name] = time.monotonic()
+                now = self._heard[contact.name] = time.monotonic()
                 cost = max((not body) / MAX_MESSAGES_A_SECOND, len(header) / MAX_MESSAGE_BYTES_A_SECOND)
                 if (paid_until := max(paid_until, now) + cost) > now + _BURST_SECONDS:
                     raise BadFrameError("messages at a rate that is over the limit")
-                await self._on_frame(card.name, header, body)
+                await self._on_frame(contact.name, header, body)
         finally:
-            self._heard.pop(card.name, None)
+            self._heard.pop(contact.name, None)
             if not self._closed:
-                self._on_lost(card.name)
+                self._on_lost(contact.name)

@@ -17,20 +17,20 @@ from lightning_swarm.transport.engine import NETWORK_ERRORS
 from lightning_swarm.transport.names import identity_of, is_name
 from lightning_swarm.transport.stream import BadFrameError, Stream
 
-MAX_GUESTS = 1024
-GUEST_SECONDS = 200.0
+MAX_LISTED_PEERS = 1024
+REGISTRATION_SECONDS = 200.0
 SAMPLE_BYTES = 1 << 16
 _CALL_BACK_SECONDS = 2.0
 _MAX_REQUEST_BYTES = 1 << 16
 _MAX_SAMPLES = 1024
 
 
-class Card(msgspec.Struct, frozen=True, array_like=True):
+class Contact(msgspec.Struct, frozen=True, array_like=True):
     name: str
     addresses: list[str]
 
 
-class Sighting(msgspec.Struct, frozen=True, array_like=True):
+class CallBack(msgspec.Struct, frozen=True, array_like=True):
     """How a host sees its caller."""
 
     address: str
@@ -40,10 +40,10 @@ class Sighting(msgspec.Struct, frozen=True, array_like=True):
     relays: bool
 
 
-class Guests(msgspec.Struct, frozen=True, array_like=True):
+class PeerListing(msgspec.Struct, frozen=True, array_like=True):
     run_ids: list[str]
     """Those that the host knows of, its own first."""
-    cards: Annotated[list[Card], msgspec.Meta(max_length=2 * MAX_GUESTS)]
+    contacts: Annotated[list[Contact], msgspec.Meta(max_length=2 * MAX_LISTED_PEERS)]
 
 
 class Reception:
@@ -52,19 +52,19 @@ class Reception:
         self.members: Callable[[], list[str]] = list
         self._gate = gate
         self._relays = relays
-        self._guests: dict[str, tuple[str, str, float]] = {}
+        self._registered: dict[str, tuple[str, str, float]] = {}
 
     async def open(self) -> None:
         await self._gate.serve("call-back", self._call_back)
         await self._gate.serve("guests", self._introduce)
         await self._gate.serve("speed", self._echo)
 
-    async def ask_to_call_back(self, host: str, port: int) -> Sighting:
-        return await self._ask(host, "call-back", port, Sighting)
+    async def ask_to_call_back(self, host: str, port: int) -> CallBack:
+        return await self._ask(host, "call-back", port, CallBack)
 
-    async def sign_in(self, host: str, run_id: str, card: Card | None) -> Guests:
+    async def register(self, host: str, run_id: str, contact: Contact | None) -> PeerListing:
         """Without a card, this only looks, and takes back an earlier card."""
-        return await self._ask(host, "guests", (run_id, card), Guests)
+        return await self._ask(host, "guests", (run_id, contact), PeerListing)
 
     async def measure_link(self, host: str, seconds: float) -> tuple[float, float]:
         """The round trip in seconds, and the bytes a second that go there and back."""
@@ -105,23 +105,23 @@ class Reception:
                 writer.close()
                 reachable = True
         address = "/".join([*seen_at.split("/")[:3], "tcp", str(port)]) if seen_at else ""
-        await answer(stream, Sighting(address, reachable, time.time(), self._relays))
+        await answer(stream, CallBack(address, reachable, time.time(), self._relays))
 
     async def _introduce(self, identity: str, stream: Stream) -> None:
-        run_id, card = await stream.receive(tuple[str, Card | None], _MAX_REQUEST_BYTES)
+        run_id, contact = await stream.receive(tuple[str, Contact | None], _MAX_REQUEST_BYTES)
         now = time.monotonic()
-        self._guests.pop(identity, None)
-        self._guests = dict([item for item in self._guests.items() if item[1][2] > now][1 - MAX_GUESTS :])
-        if card:
-            if not is_name(card.name) or identity_of(card.name) != identity:
+        self._registered.pop(identity, None)
+        self._registered = dict([item for item in self._registered.items() if item[1][2] > now][1 - MAX_LISTED_PEERS :])
+        if contact:
+            if not is_name(contact.name) or identity_of(contact.name) != identity:
                 raise BadFrameError("a name that is not its own")
-            self._guests[identity] = run_id, card.name, now + GUEST_SECONDS
-            self._gate.note(identity, card.addresses)
-        names = {name for run, name, _ in self._guests.values() if run == run_id}
-        names.update(self.members()[:MAX_GUESTS] if run_id == self.run_id else ())
-        cards = [Card(name, self._gate.book.get(identity_of(name), [])) for name in sorted(names)]
-        run_ids = [self.run_id] if self.run_id is not None else sorted({run for run, *_ in self._guests.values()})
-        await answer(stream, Guests(run_ids, cards))
+            self._registered[identity] = run_id, contact.name, now + REGISTRATION_SECONDS
+            self._gate.note(identity, contact.addresses)
+        names = {name for run, name, _ in self._registered.values() if run == run_id}
+        names.update(self.members()[:MAX_LISTED_PEERS] if run_id == self.run_id else ())
+        contacts = [Contact(name, self._gate.address_book.get(identity_of(name), [])) for name in sorted(names)]
+        run_ids = [self.run_id] if self.run_id is not None else sorted({run for run, *_ in self._registered.values()})
+        await answer(stream, PeerListing(run_ids, contacts))
 
     async def _echo(self, identity: str, stream: Stream) -> None:
         for _ in range(_MAX_SAMPLES):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from lightning_swarm.protocol.messages import Waiting
-from lightning_swarm.protocol.scheduling.stragglers import holding_up
+from lightning_swarm.protocol.scheduling.stragglers import find_slow_links
 from tests.support.world import World
 
 pytestmark = pytest.mark.timeout(300)
@@ -176,7 +176,7 @@ def test_hung_member_is_passed_over_and_catches_up_without_a_download():
     third.hung_until = world.now + 6
     world.run(8)
     world.assert_one_swarm()
-    assert longest_pause(first, hung_at) < world.rules.matchmaking_time + 0.8
+    assert longest_pause(first, hung_at) < world.config.matchmaking_time + 0.8
     assert third.downloads == downloads
 
 
@@ -232,7 +232,7 @@ def test_member_that_was_briefly_cut_off_replays(victim, overlap):
 def test_minority_of_a_large_swarm_regroups_without_a_timeout_for_each_senior():
     world, peers = swarm_of(12)
     world.partition([pair for a in peers[:9] for b in peers[9:] for pair in [(a, b), (b, a)]])
-    world.run(3 * world.rules.heartbeat_timeout)
+    world.run(3 * world.config.heartbeat_timeout)
     assert peers[-1].node.members == [peer.name for peer in peers[9:]]
 
 
@@ -253,7 +253,7 @@ def test_members_with_very_slow_links_cost_little_and_follow_the_run(slow, overl
 
 def test_last_slow_link_of_an_exchange_is_blamed_on_the_end_that_was_slow_on_the_others():
     def culprits(awaited, earlier):
-        return holding_up(["d"], {"d": Waiting("attempt", awaited, False)}, 4, earlier)
+        return find_slow_links(["d"], {"d": Waiting("attempt", awaited, False)}, 4, earlier)
 
     assert culprits(["c"], set()) == set()
     assert culprits(["c"], culprits(["a", "b", "c"], set())) == {"d"}

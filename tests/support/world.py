@@ -18,7 +18,7 @@ NO_BATCHES = frozenset()
 class SimPeer:
     def __init__(self, world, name, batch, seconds):
         self.world, self.name, self.batch, self.seconds = world, name, batch, seconds
-        self.node = Node(name, b"spec", world.rules, 0, 0, world.now)
+        self.node = Node(name, b"spec", world.config, 0, 0, world.now)
         self.member = self.node.member
         self.alive, self.paused_until, self.hung_until = True, 0.0, 0.0
         self.link_seconds, self.norm = 0.0, 1.0
@@ -89,7 +89,7 @@ class SimPeer:
     def apply(self, entry):
         if entry.key[1] == WORK:
             assert all(weights == self.weights for *_, weights in entry.vector), "a batch from other weights was merged"
-            assert entry.plan.report.samples >= self.world.rules.target_batch_size
+            assert entry.plan.report.samples >= self.world.config.target_batch_size
             assert entry.key == (self.step, WORK)
             self.merge(entry, self.batches)
             self.step, self.batches = self.step + 1, []
@@ -112,7 +112,7 @@ class SimPeer:
             return True
         donors = [self.world.peers[name] for name in self.node.members if name not in (self.name, *self.node.resting)]
         donors = [each for each in donors if self.world.connected(self, each) and each.paused_until <= self.world.now]
-        since, until = (round_log.head, None) if round_log.synced else (round_log.stranded, round_log.applied.id)
+        since, until = (round_log.head, None) if round_log.synced else (round_log.replay_from, round_log.applied.id)
         for donor in donors if since else ():
             entries = donor.member.round_log.between(since.id, until)
             if entries is not None and round_log.splice(entries):
@@ -143,7 +143,7 @@ class OverlappingPeer(SimPeer):
     pending, due = None, 0.0
 
     def train(self):
-        member, round_log, span = self.member, self.member.round_log, self.world.rules.span
+        member, round_log, span = self.member, self.member.round_log, self.world.config.span
         if not round_log.synced or (member.resting and not round_log.backlog and round_log.head.steps <= self.step):
             return self.catch_up()
         if round_log.backlog and round_log.backlog[0].key[0] < self.step:
@@ -181,10 +181,10 @@ class OverlappingPeer(SimPeer):
 
 
 class World:
-    def __init__(self, seed, target=64, latency=0.01, noise=0.2, tick=0.1, **rules):
+    def __init__(self, seed, target=64, latency=0.01, noise=0.2, tick=0.1, **config):
         self.random = random.Random(seed)
-        self.rules = ProtocolConfig(
-            target_batch_size=target, **{"matchmaking_time": 1.0, "heartbeat_timeout": 2.0} | rules
+        self.config = ProtocolConfig(
+            target_batch_size=target, **{"matchmaking_time": 1.0, "heartbeat_timeout": 2.0} | config
         )
         self.now, self.latency, self.noise, self.tick = 0.0, latency, noise, tick
         self.peers, self.cut = {}, set()
@@ -214,7 +214,7 @@ class World:
     def add(self, batch=8, seconds=0.05, clock_error=0.0, client=False):
         name = f"{client:d}{int((1000 + self.now + clock_error) * 1000):013x}-{len(self.peers):04d}"
         known = list(self.peers)
-        peer = self.peers[name] = (OverlappingPeer if self.rules.overlaps(0) else SimPeer)(self, name, batch, seconds)
+        peer = self.peers[name] = (OverlappingPeer if self.config.overlaps(0) else SimPeer)(self, name, batch, seconds)
         self._batches[tag(name)] = batch
 
         def look():
@@ -296,10 +296,10 @@ class World:
         if plan.head.id not in self.steps:
             samples = sum(size for _, size, _ in batches)
             assert samples == plan.report.samples
-            assert len(plan.samples_by_member) + len(plan.refused) >= self.rules.min_peers
+            assert len(plan.samples_by_member) + len(plan.refused) >= self.config.min_peers
             assert plan.head.samples == peer.total_samples + samples
             room = sum(self._batches[each] for each in plan.samples_by_member)
-            self.overshoots += samples > self.rules.target_batch_size * self.rules.span + room
+            self.overshoots += samples > self.config.target_batch_size * self.config.span + room
         assert self.steps.setdefault(plan.head.id, (peer.weights, batches)) == (peer.weights, batches)
 
     def is_one_swarm(self):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_swarm.protocol.messages import WORK, Head, Pace, Plan, Report
 from lightning_swarm.protocol.round_log import Entry, RoundLog
-from lightning_swarm.protocol.scheduling.quotas import seconds_for, share_out
+from lightning_swarm.protocol.scheduling.quotas import seconds_for, split_samples
 from lightning_swarm.training.state import serialization
 from lightning_swarm.training.state.reconcile import digests
 
@@ -19,9 +19,9 @@ ROOT = Head("root", "", 0, (0, 0), 0)
 @given(st.integers(1, 10**7), st.lists(st.tuples(st.integers(1, 64), st.floats(0.001, 2)), min_size=1, max_size=8))
 def test_no_batch_could_have_ended_sooner_on_another_member(samples, speeds):
     paces = {str(number): Pace(*speed) for number, speed in enumerate(speeds)}
-    shares = share_out(samples, paces, dict.fromkeys(paces, 0.0))
-    ends = {name: seconds_for(shares[name], pace) for name, pace in paces.items()}
-    assert sum(shares.values()) == samples
+    quotas = split_samples(samples, paces, dict.fromkeys(paces, 0.0))
+    ends = {name: seconds_for(quotas[name], pace) for name, pace in paces.items()}
+    assert sum(quotas.values()) == samples
     assert max(ends.values()) <= min(ends[name] + pace.seconds for name, pace in paces.items()) * (1 + 1e-9)
 
 

@@ -3,9 +3,9 @@
 import math
 
 from lightning_swarm.protocol.messages import WORK, Key, Report, Status
-from lightning_swarm.protocol.reports import form
-from lightning_swarm.protocol.scheduling.quotas import seconds_for, share_out
-from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, RoundScheduler, Seat
+from lightning_swarm.protocol.reports import merge_key
+from lightning_swarm.protocol.scheduling.quotas import seconds_for, split_samples
+from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, MemberState, RoundScheduler
 
 # A member that a step does not need still runs a batch whenever that costs the others less than this share of
 # their time. Its pace stays known, and its data stays in use.
@@ -13,7 +13,7 @@ _SPARE_BATCH_COST = 0.025
 _NEGLIGIBLE_SECONDS = 0.005
 
 
-class _QuotaSeat(Seat):
+class _ExactState(MemberState):
     quota = 0
     work_seconds = 0.0
     """How long its quota should take, counted from `started`."""
@@ -36,80 +36,85 @@ class _QuotaSeat(Seat):
         return self.work_seconds if self.started is None else max(0.0, self.started + self.work_seconds - now)
 
 
-class ExactScheduler(RoundScheduler[_QuotaSeat]):
-    seat_type = _QuotaSeat
+class ExactScheduler(RoundScheduler[_ExactState]):
+    state_type = _ExactState
 
     def update(self, name: str, status: Status, now: float) -> None:
         super().update(name, status, now)
-        seat = self.seats[name]
-        if status.key == self._work_key and seat.started is None:
-            seat.started = now
+        member = self.members[name]
+        if status.key == self._work_key and member.started is None:
+            member.started = now
         if not status.synced or status.key is None:
-            seat.quota = 0
+            member.quota = 0
 
     @property
     def _work_key(self) -> Key:
         return self.head.steps, WORK
 
-    def _hand_out(self, now: float) -> None:
-        key, seats = self._work_key, self._awaited
-        if not self._has_quorum(len(seats)):
+    def _assign_quotas(self, now: float) -> None:
+        key, members = self._work_key, self._awaited
+        if not self._has_quorum(len(members)):
             return
-        if any(seat.started is not None and not seat.quota and not seat.report_for(key) for seat in seats.values()):
+        if any(
+            member.started is not None and not member.quota and not member.report_for(key)
+            for member in members.values()
+        ):
             return  # One has been asked for its count, without which the rest cannot be shared out.
-        promised = {name: seat.promised(key) for name, seat in seats.items()}
-        busy = {name: seat.busy_for(key, now) for name, seat in seats.items()}
-        extra = {name: int(not promised[name]) for name, seat in seats.items() if seat.pace is None}
-        paces = {name: seat.pace for name, seat in seats.items() if seat.pace}
-        missing = self._rules.target_batch_size - sum(promised.values()) - sum(extra.values())
+        promised = {name: member.promised(key) for name, member in members.items()}
+        busy = {name: member.busy_for(key, now) for name, member in members.items()}
+        extra = {name: int(not promised[name]) for name, member in members.items() if member.pace is None}
+        paces = {name: member.pace for name, member in members.items() if member.pace}
+        missing = self._config.target_batch_size - sum(promised.values()) - sum(extra.values())
         if paces and missing > 0:
-            extra |= share_out(missing, paces, busy)
-        seconds = {name: busy[name] + seconds_for(extra.get(name, 0), seat.pace) for name, seat in seats.items()}
+            extra |= split_samples(missing, paces, busy)
+        seconds = {name: busy[name] + seconds_for(extra.get(name, 0), member.pace) for name, member in members.items()}
         step_seconds = max(seconds.values())
-        for name, seat in seats.items():
+        for name, member in members.items():
             if not promised[name] and not extra.get(name):
-                delay = seat.batch_seconds - step_seconds - _NEGLIGIBLE_SECONDS
+                delay = member.batch_seconds - step_seconds - _NEGLIGIBLE_SECONDS
                 # A first batch is often far slower than the rest, so it alone does not rule a member out.
-                if seat.batches_seen < 2 or delay <= _SPARE_BATCH_COST * (now - seat.last_contributed):
-                    extra[name], seconds[name] = 1, min(seat.batch_seconds, step_seconds)
+                if member.batches_seen < 2 or delay <= _SPARE_BATCH_COST * (now - member.last_contributed):
+                    extra[name], seconds[name] = 1, min(member.batch_seconds, step_seconds)
             if extra.get(name):
-                seat.batches_seen += 1
+                member.batches_seen += 1
                 self._assign(name, promised[name] + extra[name])
-                seat.work_seconds, seat.last_contributed = seconds[name], now
-                seat.started = None if seat.started is None else now
+                member.work_seconds, member.last_contributed = seconds[name], now
+                member.started = None if member.started is None else now
 
     def _begin_step(self, merged_samples: int, now: float) -> None:
-        for seat in self.seats.values():
-            seat.quota, seat.work_seconds, seat.started = 0, 0.0, None
+        for member in self.members.values():
+            member.quota, member.work_seconds, member.started = 0, 0.0, None
 
     def _is_short(self, reports: dict[str, Report]) -> bool:
-        return sum(report.samples for report in reports.values()) < self._rules.target_batch_size
+        return sum(report.samples for report in reports.values()) < self._config.target_batch_size
 
-    def _chase(self, name: str, key: Key, reports: dict[str, Report], since: float, now: float) -> float:
-        seat = self.seats[name]
-        if key[1] != WORK or seat.started is None:
+    def _hurry(self, name: str, key: Key, reports: dict[str, Report], since: float, now: float) -> float:
+        member = self.members[name]
+        if key[1] != WORK or member.started is None:
             return since
-        due, batch = seat.started + seat.work_seconds, seat.batch_seconds
-        late_from = max(since, due + batch * (seat.quota != 1))
-        if seat.quota > 1:
-            overdue = now > due + min(max(batch, JITTER_SECONDS), self._rules.matchmaking_time / 2)
-            quickest_idle = min(self.seats[name].batch_seconds for name in reports)
+        due, batch = member.started + member.work_seconds, member.batch_seconds
+        late_from = max(since, due + batch * (member.quota != 1))
+        if member.quota > 1:
+            overdue = now > due + min(max(batch, JITTER_SECONDS), self._config.matchmaking_time / 2)
+            quickest_idle = min(self.members[name].batch_seconds for name in reports)
             if overdue or due - now > 2 * (quickest_idle + batch) + JITTER_SECONDS:
                 self._assign(name, 0)
-                seat.work_seconds = min(due, now) - seat.started
+                member.work_seconds = min(due, now) - member.started
         return late_from
 
-    def _readmits(self, seat: _QuotaSeat) -> bool:
+    def _readmits(self, member: _ExactState) -> bool:
         """Only if its samples still fit in the step."""
         key, others = self._work_key, self._awaited.values()
-        report = seat.report_for(key)
+        report = member.report_for(key)
         if report is None:
             return False
-        if any(theirs.samples and form(theirs) != form(report) for s in others if (theirs := s.report_for(key))):
+        if any(
+            theirs.samples and merge_key(theirs) != merge_key(report) for s in others if (theirs := s.report_for(key))
+        ):
             return False
-        room = max(0, self._rules.target_batch_size - sum(other.promised(key) for other in others))
-        return report.samples <= room + (seat.pace.samples if seat.pace else 0) or not self._has_quorum(len(others))
+        room = max(0, self._config.target_batch_size - sum(other.promised(key) for other in others))
+        return report.samples <= room + (member.pace.samples if member.pace else 0) or not self._has_quorum(len(others))
 
     def _assign(self, name: str, samples: int, other_signature: bytes | None = None) -> None:
-        self.seats[name].quota = samples
+        self.members[name].quota = samples
         super()._assign(name, samples, other_signature)

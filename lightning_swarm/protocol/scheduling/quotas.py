@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from lightning_swarm.protocol.messages import Pace
 
 
-def share_out(samples: int, paces: Mapping[str, Pace], busy_for: Mapping[str, float]) -> dict[str, int]:
+def split_samples(samples: int, paces: Mapping[str, Pace], busy_for: Mapping[str, float]) -> dict[str, int]:
     """Give each batch to whoever would finish it first. The shares add up to exactly `samples`."""
-    shares = dict.fromkeys(paces, 0)
+    quotas = dict.fromkeys(paces, 0)
     total_rate = sum(pace.samples / pace.seconds for pace in paces.values())
     next_finish = [(busy_for[name] + pace.seconds, name) for name, pace in paces.items()]
     heapq.heapify(next_finish)
@@ -17,11 +17,11 @@ def share_out(samples: int, paces: Mapping[str, Pace], busy_for: Mapping[str, fl
         pace = paces[name]
         # No plan ends sooner than all members at full rate, so this many batches can be given in one go.
         batches = max(1, int(samples / total_rate / pace.seconds))
-        share = min(samples, batches * pace.samples)
-        shares[name] += share
-        samples -= share
+        quota = min(samples, batches * pace.samples)
+        quotas[name] += quota
+        samples -= quota
         heapq.heapreplace(next_finish, (finish + batches * pace.seconds, name))
-    return shares
+    return quotas
 
 
 def seconds_for(samples: int, pace: Pace | None) -> float:

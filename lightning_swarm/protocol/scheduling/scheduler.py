@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, Quota, Refusal, Report, Status
-from lightning_swarm.protocol.reports import form, prevailing
+from lightning_swarm.protocol.reports import majority_report, merge_key
 from lightning_swarm.protocol.screening import judge
 
 # A member this few steps behind is waited for, or it might chase a fast swarm for ever.
@@ -16,10 +16,10 @@ _CATCH_UP_STEPS = 2
 JITTER_SECONDS = 0.05
 
 
-class Seat:
+class MemberState:
     status: Status | None = None
     awaited = False
-    passed_over = False
+    excluded = False
     """Left out of the open step."""
     serial = 0
 
@@ -35,81 +35,83 @@ class Seat:
         return self.status.report if self.status and self.status.key == key else None
 
 
-S = TypeVar("S", bound=Seat)
+S = TypeVar("S", bound=MemberState)
 
 
 class RoundScheduler(ABC, Generic[S]):
     """Lasts as long as one view of the members."""
 
-    seat_type: type[S]
+    state_type: type[S]
 
     def __init__(
-        self, members: Iterable[str], head: Head, rules: ProtocolConfig, send: Callable[[str, Message], None]
+        self, names: Iterable[str], head: Head, config: ProtocolConfig, send: Callable[[str, Message], None]
     ) -> None:
         self.head = head
-        self.seats = {name: self.seat_type() for name in members}
+        self.members = {name: self.state_type() for name in names}
         self.late: list[str] = []
         """Those who kept others waiting at the last poll."""
         self.refused: dict[str, Refusal] = {}
         """In the open round."""
         self.merged_steps = head.steps
-        self._rules = rules
+        self._config = config
         self._send = send
         self._waiting_since: float | None = None
-        self._previous_terms: bytes | None = None
+        self._previous_signature: bytes | None = None
 
     @property
     def stateless(self) -> bool:
-        return all(seat.status and not seat.status.synced for seat in self.seats.values())
+        return all(member.status and not member.status.synced for member in self.members.values())
 
     @property
     def min_peers(self) -> int:
-        return max([1, *(seat.status.min_peers * seat.status.synced for seat in self.seats.values() if seat.status)])
+        return max(
+            [1, *(member.status.min_peers * member.status.synced for member in self.members.values() if member.status)]
+        )
 
     def update(self, name: str, status: Status, now: float) -> None:
-        seat = self.seats[name]
-        seat.status = status
+        member = self.members[name]
+        member.status = status
         if not status.synced or status.key is None:
-            seat.awaited = False
-        elif seat.passed_over:
-            if name not in self.refused and self._readmits(seat):
-                seat.awaited, seat.passed_over = True, False
+            member.awaited = False
+        elif member.excluded:
+            if name not in self.refused and self._readmits(member):
+                member.awaited, member.excluded = True, False
         elif status.key[0] > self.head.steps - _CATCH_UP_STEPS - self._span:
-            seat.awaited = True
+            member.awaited = True
 
     def poll(self, now: float) -> tuple[Key, dict[str, Report]] | None:
         """Return the next round's key and reports, if it can be closed."""
-        self._hand_out(now)
-        seats, self.late = self._awaited, []
-        reached = {name: seat.status.key for name, seat in seats.items() if seat.status and seat.status.key}
+        self._assign_quotas(now)
+        members, self.late = self._awaited, []
+        reached = {name: member.status.key for name, member in members.items() if member.status and member.status.key}
         key = min((key for key in reached.values() if key > self.head.key), default=None)
-        if key is None or any(seat.status is None or seat.status.holding for seat in self.seats.values()):
+        if key is None or any(member.status is None or member.status.holding for member in self.members.values()):
             return None
-        reports = {name: report for name, seat in seats.items() if (report := seat.report_for(key))}
-        if reports and (missing := [name for name in seats if name not in reports and reached[name] <= key]):
+        reports = {name: report for name, member in members.items() if (report := member.report_for(key))}
+        if reports and (missing := [name for name in members if name not in reports and reached[name] <= key]):
             self._waiting_since = self._waiting_since or now
             work_waits = key[1] != WORK or any(report.samples for report in reports.values())
             for name in missing:
-                late_by = now - self._chase(name, key, reports, self._waiting_since, now)
+                late_by = now - self._hurry(name, key, reports, self._waiting_since, now)
                 if late_by >= 0 and work_waits:
                     self.late.append(name)
-                if late_by > self._rules.matchmaking_time and self._has_quorum(len(seats) - 1):
-                    self._pass_over(name)
+                if late_by > self._config.matchmaking_time and self._has_quorum(len(members) - 1):
+                    self._exclude(name)
                     return self.poll(now)
             return None
         self._waiting_since = None
         if not reports or (key[1] == WORK and self._is_short(reports)):
             return None
-        standard = prevailing(reports, self._previous_terms)
-        agreeing = {name: report for name, report in reports.items() if form(report) == form(standard)}
+        standard = majority_report(reports, self._previous_signature)
+        agreeing = {name: report for name, report in reports.items() if merge_key(report) == merge_key(standard)}
         if key[1] != WORK:
             return key, {name: each for name, each in agreeing.items() if math.isfinite(each.norm)} or agreeing
-        self._previous_terms = standard.layout_signature
-        refused = judge(agreeing, self.head, self._rules.target_batch_size, self._span)
+        self._previous_signature = standard.layout_signature
+        refused = judge(agreeing, self.head, self._config.target_batch_size, self._span)
         for name in sorted(reports.keys() - agreeing.keys() | refused.keys()):
             if name in refused or reports[name].samples:
                 self.refused[name] = refused.get(name, "another shape")
-            self._pass_over(name, None if name in refused else standard.layout_signature)
+            self._exclude(name, None if name in refused else standard.layout_signature)
         if refused or len(agreeing) < len(reports):
             return self.poll(now)
         return (key, reports) if self._has_quorum(len(reports)) else None
@@ -118,11 +120,11 @@ class RoundScheduler(ABC, Generic[S]):
         """Move past a round as soon as it is planned, so that the next work travels with the plan."""
         before, self.head = self.head, head
         if head.key[1] == WORK:
-            for seat in self.seats.values():
-                seat.passed_over = False
+            for member in self.members.values():
+                member.excluded = False
             self._begin_step(head.samples - before.samples, now)
             self.refused, self.merged_steps = {}, head.steps
-            self._hand_out(now)
+            self._assign_quotas(now)
 
     @property
     def _span(self) -> int:
@@ -130,31 +132,33 @@ class RoundScheduler(ABC, Generic[S]):
 
     @property
     def _awaited(self) -> dict[str, S]:
-        return {name: seat for name, seat in self.seats.items() if seat.awaited}
+        return {name: member for name, member in self.members.items() if member.awaited}
 
     def _has_quorum(self, count: int) -> bool:
         present = sum(refusal != "another shape" for refusal in self.refused.values()) + count
-        return all(seat.status for seat in self.seats.values()) and count > 0 and present >= self.min_peers
+        return all(member.status for member in self.members.values()) and count > 0 and present >= self.min_peers
 
-    def _pass_over(self, name: str, other_signature: bytes | None = None) -> None:
-        seat = self.seats[name]
-        seat.awaited, seat.passed_over = False, True
+    def _exclude(self, name: str, other_signature: bytes | None = None) -> None:
+        member = self.members[name]
+        member.awaited, member.excluded = False, True
         self._assign(name, 0, other_signature)
 
     def _assign(self, name: str, samples: int, other_signature: bytes | None = None) -> None:
-        seat = self.seats[name]
-        seat.serial += 1
+        member = self.members[name]
+        member.serial += 1
         step = (
-            seat.status.key[0] if other_signature is not None and seat.status and seat.status.key else self.head.steps
+            member.status.key[0]
+            if other_signature is not None and member.status and member.status.key
+            else self.head.steps
         )
-        self._send(name, Quota(seat.serial, step, samples, other_signature))
+        self._send(name, Quota(member.serial, step, samples, other_signature))
 
     @abstractmethod
-    def _hand_out(self, now: float) -> None:
+    def _assign_quotas(self, now: float) -> None:
         """Tell members what to compute, if that has changed."""
 
     @abstractmethod
-    def _chase(self, name: str, key: Key, reports: dict[str, Report], since: float, now: float) -> float:
+    def _hurry(self, name: str, key: Key, reports: dict[str, Report], since: float, now: float) -> float:
         """Hurry a member that others have waited for `since`. Return from when it counts as late."""
 
     @abstractmethod
@@ -164,5 +168,5 @@ class RoundScheduler(ABC, Generic[S]):
     def _is_short(self, reports: dict[str, Report]) -> bool: ...
 
     @abstractmethod
-    def _readmits(self, seat: S) -> bool:
+    def _readmits(self, member: S) -> bool:
         """Whether to take back a member that was passed over."""

@@ -14,10 +14,10 @@ MAX_NAMED_PEERS = 3
 _REMEMBERED_ABSENTEES = 64
 
 
-class Ledger:
-    def __init__(self, rules: ProtocolConfig) -> None:
+class WaitBudget:
+    def __init__(self, config: ProtocolConfig) -> None:
         self.joiners: set[str] = set()
-        self._rules = rules
+        self._config = config
         self._seconds: dict[str, float] = {}
         self._cause: dict[str, RestCause] = {}
         self._culprits: Collection[str] = ()
@@ -26,14 +26,14 @@ class Ledger:
     def keep(self, members: Collection[str]) -> None:
         """A newcomer can afford to be late once. One that a saturated link has silenced is none when it is back."""
         names = [*members, *[name for name in self._seconds if name not in members][:_REMEMBERED_ABSENTEES]]
-        self._seconds = {name: self._seconds.get(name, self._rules.matchmaking_time + 1) for name in names}
+        self._seconds = {name: self._seconds.get(name, self._config.matchmaking_time + 1) for name in names}
         self._cause = {name: self._cause.get(name, "late") for name in names}
         self.joiners &= {*members}
         self._culprits = ()
 
     def blame(self, culprits: Collection[str], cause: RestCause, now: float) -> None:
         """From now on, these members are what the swarm waits for."""
-        elapsed = min(max(now - self._since, 0.0), self._rules.beat_interval)  # More is this process's own pause.
+        elapsed = min(max(now - self._since, 0.0), self._config.beat_interval)  # More is this process's own pause.
         for name in self._culprits:
             self._seconds[name] -= elapsed / len(self._culprits)
         self._cause.update(dict.fromkeys(culprits, cause))
@@ -41,8 +41,8 @@ class Ledger:
 
     def allow(self, seconds: float, resting: Collection[str]) -> None:
         for name in self._seconds:
-            share = JOINER_ALLOWANCE if name in self.joiners else ALLOWANCE
-            self._earn(name, seconds * (ALLOWANCE / len(resting) if name in resting else share))
+            allowance = JOINER_ALLOWANCE if name in self.joiners else ALLOWANCE
+            self._earn(name, seconds * (ALLOWANCE / len(resting) if name in resting else allowance))
 
     def pay(self, samples: Mapping[str, int], paces: Mapping[str, Pace | None], *, overlapped: bool) -> None:
         """A member has saved the time that the others would have needed for its samples."""
@@ -60,14 +60,16 @@ class Ledger:
 
     def rest(self, name: str) -> float:
         """Return how long it must sit out to pay its debt. The rest of that time earns it another try."""
-        return self._rules.rest + max(0.0, -self._seconds.get(name, 0.0)) / ALLOWANCE
+        return self._config.rest + max(0.0, -self._seconds.get(name, 0.0)) / ALLOWANCE
 
     def _earn(self, name: str, seconds: float) -> None:
-        savings = max(3 * self._rules.matchmaking_time, 2 * seconds, self._seconds[name])
+        savings = max(3 * self._config.matchmaking_time, 2 * seconds, self._seconds[name])
         self._seconds[name] = min(self._seconds[name] + seconds, savings)
 
 
-def holding_up(unfinished: Collection[str], waits: Mapping[str, Waiting], members: int, earlier: set[str]) -> set[str]:
+def find_slow_links(
+    unfinished: Collection[str], waits: Mapping[str, Waiting], members: int, earlier: set[str]
+) -> set[str]:
     """The minority of members, if there is one, that is at one end of every link that an exchange still waits for.
 
     Either end of a single link may be the slow one, unless it has been a culprit `earlier` in this exchange.

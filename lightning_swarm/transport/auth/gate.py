@@ -22,7 +22,7 @@ Handler = Callable[[str, Stream], Awaitable[None]]
 """Gets the caller's identity."""
 
 OPEN_SECONDS = 10.0
-MAX_STRANGERS = 256
+MAX_UNAUTHENTICATED_STREAMS = 256
 MAX_STREAMS_PER_PEER = 32
 # After a dial that has run into libp2p's own limit, of 5 or 15 s, it refuses that address for 5 s and up to 5 minutes
 # more. One that is called off earlier leaves no such mark, so a partition heals at once.
@@ -39,13 +39,13 @@ class Gate:
     daemon: Daemon
 
     def __init__(self, admission: Admission) -> None:
-        self.book: dict[str, list[str]] = {}
+        self.address_book: dict[str, list[str]] = {}
         """Addresses by identity, the latest last. libp2p forgets them, as does a daemon that restarts."""
         self.turned_away = 0
         self._admission = admission
         self._handlers: dict[str, Handler] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._strangers: dict[asyncio.Task[None], None] = {}
+        self._unauthenticated: dict[asyncio.Task[None], None] = {}
         self._streams: Counter[str] = Counter()
 
     async def use(self, daemon: Daemon) -> None:
@@ -64,14 +64,14 @@ class Gate:
 
     def note(self, identity: str, addresses: Sequence[str]) -> None:
         own = [each for each in addresses[:_MAX_ADDRESSES] if each.endswith(f"/p2p/{identity}")]
-        if own and own != self.book.get(identity):
-            self.book.pop(identity, None)
-            self.book[identity] = [address for address in own if is_valid(address, names_peer=True)]
-            if len(self.book) > _MAX_BOOK_ENTRIES:
-                del self.book[next(iter(self.book))]
+        if own and own != self.address_book.get(identity):
+            self.address_book.pop(identity, None)
+            self.address_book[identity] = [address for address in own if is_valid(address, names_peer=True)]
+            if len(self.address_book) > _MAX_BOOK_ENTRIES:
+                del self.address_book[next(iter(self.address_book))]
 
     async def connect(self, identity: str) -> None:
-        addresses = self.book.get(identity, [])
+        addresses = self.address_book.get(identity, [])
         locations = [split_peer_address(address)[1] for address in addresses]
         seconds = _PUBLIC_DIAL_SECONDS if any(map(is_public, addresses)) else _PRIVATE_DIAL_SECONDS
         await asyncio.wait_for(self.daemon.connect(PeerID.from_base58(identity), locations, seconds), OPEN_SECONDS)
@@ -102,10 +102,10 @@ class Gate:
     async def _admit(self, service: str, identity: str, stream: Stream) -> None:
         claim = identity, str(self.daemon.peer_id), service
         with stream, contextlib.suppress(*NETWORK_ERRORS):
-            if not self._admission.accepts(await self._hear_stranger(stream), "call", *claim):
+            if not self._admission.accepts(await self._read_unauthenticated(stream), "call", *claim):
                 self._turn_away(identity)
                 await stream.write(b"", b"")
-                await self._hear_stranger(stream)  # Until it hangs up, as closing may discard the answer.
+                await self._read_unauthenticated(stream)  # Until it hangs up, as closing may discard the answer.
                 return
             self._streams[identity] += 1
             try:
@@ -118,18 +118,18 @@ class Gate:
             finally:
                 self._streams -= Counter([identity])
 
-    async def _hear_stranger(self, stream: Stream) -> bytes:
+    async def _read_unauthenticated(self, stream: Stream) -> bytes:
         """The longest silent one makes room, so that strangers who say nothing cannot lock members out."""
         task = asyncio.current_task()
         assert task is not None
-        self._strangers[task] = None
-        if len(self._strangers) > MAX_STRANGERS:
-            del self._strangers[oldest := next(iter(self._strangers))]
+        self._unauthenticated[task] = None
+        if len(self._unauthenticated) > MAX_UNAUTHENTICATED_STREAMS:
+            del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
             oldest.cancel()
         try:
             return await _read_proof(stream)
         finally:
-            self._strangers.pop(task, None)
+            self._unauthenticated.pop(task, None)
 
     def _turn_away(self, identity: str) -> None:
         self.turned_away += 1

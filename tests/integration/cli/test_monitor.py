@@ -11,7 +11,7 @@ from lightning_swarm.cli.dashboard import Dashboard
 from lightning_swarm.cli.main import main
 from lightning_swarm.protocol.messages import WORK, Head, Plan, Report, tag
 from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, ProgressTracker
-from lightning_swarm.telemetry.status import Event, Overview, PeerView
+from lightning_swarm.telemetry.status import EventView, Overview, PeerView
 from tests.support.commands import Command, training
 from tests.support.harness import assert_one_model, wait_until
 
@@ -91,7 +91,7 @@ def test_speeds_count_rounds_of_many_steps_and_newcomers_from_their_start():
 def test_picture_fits_the_terminal_whatever_the_run(losses, size):
     peer = PeerView("name", "member", ["/ip4/[/bold]\x1b/tcp/1"], 1.0, None, 0)
     peers = [replace(peer, sits_out="slow link", refused_updates=2), *[peer] * 63]
-    events = [Event(5.0, "[/red] " * 50)] * 20
+    events = [EventView(5.0, "[/red] " * 50)] * 20
     overview = Overview("name", 3, 96, 0.1, 1.0, 32.0, math.nan, 1, peers, list(enumerate(losses)), events)
     console = Console(width=size[0], height=size[1], color_system=None)
     with console.capture() as capture:

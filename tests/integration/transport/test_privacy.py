@@ -21,7 +21,7 @@ from lightning_swarm.transport.auth.admission import Admission
 from lightning_swarm.transport.auth.invite import Invite, decode_invite
 from lightning_swarm.transport.engine import DHTNode, PeerID, get_dht_time
 from lightning_swarm.transport.names import birth_of, new_name
-from lightning_swarm.transport.reception import Card
+from lightning_swarm.transport.reception import Contact
 from lightning_swarm.transport.seed import running
 from lightning_swarm.transport.stream import Stream
 from tests.support.addresses import DEAD, OTHER_SECRET, SECRET, private_file
@@ -131,12 +131,12 @@ def test_member_past_a_limit_loses_its_stream(node, monkeypatch, caplog, frames,
     async def flood():
         with contextlib.suppress(OSError, EOFError):
             async with member.gate.call(host.identity, birth_of(name)) as stream:
-                await stream.send(Card(new_name(member.identity, client=False), []))
+                await stream.send(Contact(new_name(member.identity, client=False), []))
                 for frame in frames:
                     await stream.write(*frame)
                 await stream.read()
 
-    listener = links.Links(host.gate, Card(name, []), lambda *_: asyncio.sleep(0), lambda *_: None, lost.append)
+    listener = links.Links(host.gate, Contact(name, []), lambda *_: asyncio.sleep(0), lambda *_: None, lost.append)
     host.run(listener.listen())
     with caplog.at_level("WARNING"), contextlib.ExitStack() as stack:
         gate.log.addHandler(caplog.handler)
