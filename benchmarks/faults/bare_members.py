@@ -30,10 +30,11 @@ _PATIENCE = 120.0
 def _take_step(swarm: SwarmClient, step: int) -> None:
     vector = torch.randn(VALUES)
     contribution = Contribution(Report(size=VALUES, samples=1, norm=vector.norm().item()), vector)
-    while not isinstance(outcome := swarm.run_round((step, WORK), 1, Pace(1, 1.0), contribution), Entry):
-        if outcome is not RoundStatus.OUTDATED:
-            raise RuntimeError(f"step {step} ended in {outcome}")
-        swarm.download([])
+    with swarm.serving(lambda _: []):
+        while not isinstance(outcome := swarm.run_round((step, WORK), 1, Pace(1, 1.0), contribution), Entry):
+            if outcome is not RoundStatus.OUTDATED:
+                raise RuntimeError(f"step {step} ended in {outcome}")
+            swarm.download([])
     if len(outcome.plan.sources) < len(swarm.members):
         raise RuntimeError(f"step {step} merged only {len(outcome.plan.sources)} vectors")
 
@@ -51,13 +52,12 @@ def bytes_a_step(count: int, host: network.Host) -> tuple[float, float]:
         swarms = [SwarmClient(Endpoint(access, Identity()), config, lambda: None) for _ in range(count)]
 
         def connect(swarm: SwarmClient) -> None:
-            swarm.capture = lambda _: []
             with starting:
                 swarm.connect("growth", Spec({}), 0, 0)
             _take_step(swarm, 0)
 
         def counts() -> list[int]:
-            return [host.bytes_on_loopback, *(swarm.peer.links.bytes_sent for swarm in swarms)]
+            return [host.bytes_on_loopback, *(swarm.status.bytes_sent for swarm in swarms)]
 
         try:
             list(pool.map(connect, swarms))

@@ -66,9 +66,9 @@ class Module(LightningModule):
 def _note_downloads(job: Job) -> None:
     download = SwarmClient.download
 
-    def timed(self: SwarmClient, *arguments: Any) -> Any:
+    def timed(self: SwarmClient, *arguments: Any, **options: Any) -> Any:
         started = time.monotonic()
-        if snapshot := download(self, *arguments):
+        if snapshot := download(self, *arguments, **options):
             job.note("download", started=started, size=sum(blob.size for blob in snapshot.blobs))
         return snapshot
 

@@ -14,10 +14,10 @@ from lightning_swarm.transport.addresses import LOOPBACK, is_loopback, is_public
 from lightning_swarm.transport.auth.access import Access, NoSecretError, choose_access
 from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import short_name
 from lightning_swarm.transport.reception import CallBack
 from lightning_swarm.transport.seed import running
-from lightning_swarm.transport.stream import BadFrameError
 
 SLOW_MBIT = 100
 _MEASURE_SECONDS = 2.0

@@ -9,8 +9,8 @@ from lightning_swarm.exchange.all_reduce import AllReduce, FalseValuesError
 from lightning_swarm.protocol.member import Member, StartExchange
 from lightning_swarm.protocol.messages import Chunk, Stalled, Waiting
 from lightning_swarm.protocol.scheduling.stragglers import MAX_NAMED_PEERS
+from lightning_swarm.transport.frames import BadFrameError, Frame
 from lightning_swarm.transport.links import Links
-from lightning_swarm.transport.stream import BadFrameError, Frame
 
 CHANNEL = "tensors"
 # Pieces may overtake their plan, which comes from another peer. Past this, their sender has to wait.

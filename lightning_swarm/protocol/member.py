@@ -82,7 +82,8 @@ class Member:
 
     @property
     def resting(self) -> bool:
-        return self.view is not None and self._name in self.view.resting
+        view = self.view  # Read once, as the training thread asks without the lock.
+        return view is not None and self._name in view.resting
 
     def wanted(self, key: Key) -> int:
         quota = self.quota

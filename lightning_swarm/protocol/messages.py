@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from lightning_swarm.transport.stream import parse
+from lightning_swarm.transport.frames import parse
 
 PROTOCOL_VERSION = 1
 

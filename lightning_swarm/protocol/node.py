@@ -22,10 +22,17 @@ from lightning_swarm.protocol.messages import (
     Message,
     Plan,
     Quota,
+    ReplayRequest,
     RestCause,
     StandingQuota,
+    StateCancel,
+    StateChunk,
+    StateOffer,
+    StateRequest,
     View,
 )
+from lightning_swarm.protocol.state_transfer import Transfers, Upload
+from lightning_swarm.transport.names import is_client
 
 STARTING_PEERS_SECONDS = 60.0
 _REMEMBERED_ABSENTEES = 256
@@ -71,7 +78,7 @@ class Mismatch:
     """Whether this peer is the one that has to go."""
 
 
-Effect = Send | StartExchange | AbortExchange | Arrived | Departed | Silent | Rested | Mismatch
+Effect = Send | StartExchange | AbortExchange | Upload | Arrived | Departed | Silent | Rested | Mismatch
 
 
 class Node:
@@ -101,6 +108,7 @@ class Node:
         """How many of which members this node waits to have again, and until when."""
         self._born = self._now = self._last_tick = self._coordinator_heard = self._next_beat = now
         self.member = Member(name, self._root(steps, samples), self._tell_coordinator, self.outbox.append)
+        self.transfers = Transfers(self.member, config, lambda: self.donors, self._send, self.outbox.append)
         self._follow(name)
 
     @property
@@ -111,6 +119,12 @@ class Node:
     def has_company(self) -> bool:
         """Whether another peer may want this one's results."""
         return len(self.members) > 1 or bool(self._missing())
+
+    @property
+    def donors(self) -> list[str]:
+        """The members to download from, in order. The coordinator's link is the busiest, and clients need relays."""
+        others = [name for name in reversed(self.members) if name != self.name and name not in self.resting]
+        return sorted(others, key=is_client)
 
     @property
     def awaits_reunion(self) -> bool:
@@ -142,12 +156,24 @@ class Node:
         for name in sorted({*self.members} - {self.name} | {self.coordinator}):
             self._send(name, Leave(finishing=True))
 
-    def receive(self, sender: str, message: Message, now: float) -> None:
+    def receive(self, sender: str, message: Message, now: float, body: bytes | memoryview = b"") -> None:
+        """Handle a message from another peer. Only a `StateChunk` has a body."""
         self._now = now
-        if self._unanswered:
-            self._unanswered.discard(sender)
-        self._dispatch(sender, message)
-        self.update(now)
+        match message:
+            case StateRequest() | ReplayRequest():
+                if sender not in self.members or not self.transfers.accept(sender, message):
+                    self._send(sender, StateOffer(message.id, None, []))
+            case StateCancel():
+                self.transfers.uploads.cancel(sender)
+            case StateOffer() | StateChunk():
+                self.heard_from(sender, now)
+                if self.transfers.download:
+                    self.transfers.download.receive(sender, message, body, now)
+            case _:
+                if self._unanswered:
+                    self._unanswered.discard(sender)
+                self._dispatch(sender, message)
+                self.update(now)
 
     def heard_from(self, sender: str, now: float) -> None:
         """Tensor bytes prove life too, which matters when they crowd heartbeats out of a slow link."""
@@ -159,6 +185,7 @@ class Node:
     def lost(self, name: str, now: float) -> None:
         """A stream to or from a peer has closed, or could not be opened."""
         self._now = now
+        self.transfers.lost(name)
         was_with_us = name == self.coordinator or (self._role is not None and name in self._role.heard)
         self._forget(name)
         if was_with_us:  # It may be alive, and a step taken without it would cost it a download.
@@ -167,6 +194,7 @@ class Node:
 
     def tick(self, now: float) -> None:
         self._now, pause, self._last_tick = now, now - self._last_tick, now
+        self.transfers.tick(now)
         if pause > self._config.beat_interval:  # This process was not running, so the silence was its own.
             for name in [self.coordinator, *(self._role.heard if self._role else ())]:
                 self.heard_from(name, now)
@@ -292,6 +320,7 @@ class Node:
         for name in self.members:
             if name not in view.members:
                 self.outbox.append(Departed(name, name in self._goodbyes))
+                self.transfers.uploads.cancel(name)
                 if name not in self._goodbyes:
                     self.absent[name] = self._now
         self.absent = dict(list(self.absent.items())[-_REMEMBERED_ABSENTEES:])

@@ -2,73 +2,52 @@
 
 import concurrent.futures
 import contextlib
-import enum
-import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from lightning_swarm.config.protocol import ProtocolConfig
-from lightning_swarm.errors import SwarmTimeoutError
-from lightning_swarm.protocol.member import Contribution, Member
-from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, ReplayRequest, StandingQuota, StateRequest
+from lightning_swarm.protocol.member import Contribution
+from lightning_swarm.protocol.messages import Head, Key, Pace, StandingQuota
+from lightning_swarm.protocol.participant import Call, Rejection, RoundStatus, Wait
 from lightning_swarm.protocol.round_log import Entry
 from lightning_swarm.protocol.spec import Spec
+from lightning_swarm.protocol.state_transfer import Snapshot, Upload
 from lightning_swarm.runtime.peer import Peer
-from lightning_swarm.runtime.state_transfer import Download, Snapshot, unpack_entries
 from lightning_swarm.runtime.waiting import Reason, Waiter
+from lightning_swarm.telemetry.status import ClientStatus
 from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.names import short_name
-from lightning_swarm.transport.stream import BadFrameError
 from lightning_swarm.transport.thread import NetworkThread
+
+__all__ = ["Capture", "Rejection", "RoundStatus", "SwarmClient"]
 
 T = TypeVar("T")
 Capture = Callable[[Collection[bytes]], list[np.ndarray]]
 """Copies the training state, less the tensors whose digests it is given."""
 
-_MAX_REPLAY_REQUESTS = 4
-# A resting member spends at most a quarter of its time on a donor's link.
-_FOLLOW_PAUSE_FACTOR = 3
-_MIN_FOLLOW_PAUSE = 0.5
-
-
-class RoundStatus(enum.Enum):
-    MORE = "the round wants more samples"
-    CONTRIBUTE = "the round wants this peer's offer"
-    SKIPPED = "the swarm went on without such a round"
-    UNDECIDED = "the round is still open or under way"
-    OUTDATED = "this peer must download the state"
-
-
-@dataclass(frozen=True)
-class Rejection:
-    """The round goes on without this peer, whose terms are not these."""
-
-    layout_signature: bytes
-
 
 class SwarmClient:
+    """Makes the calls of a `Participant` block, with the peer's lock, a deadline and an explanation.
+
+    Use it from one thread. `check_interrupt` is called during every wait, and may raise to end it.
+    """
+
     def __init__(self, endpoint: Endpoint, config: ProtocolConfig, check_interrupt: Callable[[], None]) -> None:
         self.capture: Capture | None = None
-        """Set only while the training state is the one after the last entry taken."""
+        """Set only while the training state is the one after the last entry taken. See `serving`."""
         self.finished = False
         """Whether the run has reached its end, so that resting members need this peer's state."""
-        self.replays = 0
         self.waiter = Waiter(config.wait_timeout, self._between_polls)
         self._endpoint = endpoint
         self._config = config
         self._check_interrupt = check_interrupt
-        self._request_ids = itertools.count()
         self._cleanup = contextlib.ExitStack()
         self._peer: Peer | None = None
-        self._follow_at = 0.0
-        self._was_resting = False
 
     def connect(self, run_id: str, spec: Spec, steps: int, samples: int, avoid: Collection[str] = ()) -> None:
         """Become a member, of a swarm without the peers in `avoid`.
@@ -92,7 +71,13 @@ class SwarmClient:
         self.waiter.until(self.peer.lock, lambda: self.peer.node.settled, lambda: reason)
         self._raise_failure()
 
-    def close(self) -> None:
+    def close(self, capture: Capture | None = None, *, finished: bool = False) -> None:
+        """Say goodbye and stop the network thread.
+
+        With `capture`, members that have asked for the state get it first. If the run has `finished`, resting members
+        are waited for too.
+        """
+        self.capture, self.finished = capture or self.capture, finished or self.finished
         self._cleanup.close()
 
     @property
@@ -116,233 +101,140 @@ class SwarmClient:
     @property
     def outdated(self) -> bool:
         """Whether this peer must `download` before it can go on."""
-        round_log = self._member.round_log
-        return not round_log.synced and round_log.replay_from is None
+        return self.peer.participant.outdated
 
     @property
     def has_company(self) -> bool:
+        """Whether another peer may want this one's results."""
         with self.peer.lock:
             return self.peer.node.has_company
 
     @property
     def applied(self) -> Head:
-        return self._member.round_log.applied
+        """The last round that training has taken."""
+        return self.peer.node.member.round_log.applied
+
+    @property
+    def replays(self) -> int:
+        """How often this peer has caught up without a download."""
+        return self._peer.participant.replays if self._peer else 0
+
+    @property
+    def status(self) -> ClientStatus:
+        """A snapshot for statistics, bars and advice. It takes no lock, so it never waits for the network thread."""
+        peer, waiter = self._peer, self.waiter
+        if peer is None:
+            return ClientStatus(seconds_waited=waiter.seconds_waited)
+        member = peer.node.member
+        standing, quota = member.share, member.quota
+        return ClientStatus(
+            members=tuple(peer.node.members),
+            resting=member.resting,
+            uploading=bool(peer.uploads.sending),
+            quota=round(standing.samples) if standing else quota.samples if quota else 0,
+            quota_step=quota.step if quota and not standing else None,
+            replays=peer.participant.replays,
+            refused_updates={name: dict(counts) for name, counts in peer.events.refused.items()},
+            bytes_sent=peer.links.bytes_sent,
+            bytes_received=peer.links.bytes_received,
+            seconds_waited=waiter.seconds_waited,
+            seconds_in_transfers=waiter.seconds_in_transfers,
+        )
 
     def is_decided(self, key: Key) -> bool:
-        """Whether the round `key` has happened already, without this peer."""
+        """Return whether the round `key` has happened already, without this peer."""
         with self.peer.lock:
-            return any(entry.key == key for entry in self._member.round_log.backlog)
+            return any(entry.key == key for entry in self.peer.node.member.round_log.backlog)
 
     def plainly_wants_more(self, key: Key, samples: int) -> bool:
-        """A quick look, without the lock, for after each batch. If False, `run_round` has the answer."""
+        """Check, without the lock, whether the round needs another batch. If False, `run_round` has the answer."""
         self._check_interrupt()
-        peer, member = self.peer, self._member
-        undisturbed = (
-            member.round_log.synced and not member.contribution and not peer.uploads.requests and not peer.failure
-        )
-        return undisturbed and member.wanted(key) > samples
+        return not self.peer.failure and self.peer.participant.wants_more(key, samples)
 
     def run_round(
         self, key: Key, samples: int, pace: Pace | None, contribution: Contribution | None, *, wait: bool = True
     ) -> Entry | Rejection | RoundStatus:
-        """Wait until the round `key` is decided, or needs something from this peer, which has `samples` for it.
-
-        An earlier round that merged work is returned first. Other rounds that only others asked for are skipped.
-        """
-        member, round_log = self._member, self._member.round_log
-        first_attempt: float | None = None
-
-        def consider() -> Entry | Rejection | RoundStatus | None:
-            nonlocal first_attempt
-            open_round = round_log.head.key < key
-            must_contribute = open_round and member.wanted(key) <= samples
-            if not member.resting and (member.key != key or (must_contribute and not member.contribution)):
-                if must_contribute and (contribution is None or (contribution.solo and len(self.members) > 1)):
-                    return RoundStatus.CONTRIBUTE
-                with self._changing():
-                    member.pace = pace or member.pace
-                    member.reach(key, contribution if must_contribute else None)
-            if entry := self._take(key):
-                return entry
-            if round_log.head.key >= key:
-                return RoundStatus.SKIPPED
-            if member.wanted(key) > samples:
-                return RoundStatus.MORE
-            if member.quota and (member.quota.step, WORK) == key and member.quota.other_signature is not None:
-                return Rejection(member.quota.other_signature)
-            if member.plan and member.plan.head.key == key:
-                first_attempt = first_attempt or time.monotonic()
-            _check_limit("averaging_timeout", self._config.averaging_timeout, first_attempt, "The exchange")
-            return None if wait else RoundStatus.UNDECIDED
-
-        return self._consult(consider)
+        """Wait until the round `key` is decided, or needs something from this peer. See `Participant.run_round`."""
+        self._between_polls()
+        return self._drive(self.peer.participant.run_round(key, samples, pace, contribution, wait=wait))
 
     def share(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | Entry | RoundStatus:
-        """For training that overlaps its rounds: this peer's part in a step, or first a round before `take_before`."""
-        member, round_log = self._member, self._member.round_log
-
-        def consider() -> StandingQuota | Entry | None:
-            if entry := self._take((take_before, -1)):
-                return entry
-            if round_log.head.steps > step:
-                return StandingQuota(0, round_log.head.steps)
-            if member.key is None or (member.pace is None and pace):
-                with self._changing():
-                    member.pace = pace
-                    member.reach(member.key or round_log.head.key, member.contribution)
-            return None if member.resting else member.share
-
-        return self._consult(consider)
+        """Wait for this peer's quota in an overlapped step. See `Participant.standing_quota`."""
+        self._between_polls()
+        return self._drive(self.peer.participant.standing_quota(step, pace, take_before))
 
     def give_up_state(self) -> None:
-        with self._changing():
-            self._member.round_log.give_up()
+        """Declare this peer's training state unusable, so that it has to `download`."""
+        with self._locked():
+            self.peer.participant.give_up_state()
 
-    def download(self, have: list[bytes]) -> Snapshot | None:
-        """Fetch the state that the history goes on from. None if no member has it any longer."""
-        member, round_log = self._member, self._member.round_log
-        self.give_up_state()
+    def download(self, have: list[bytes], on_progress: Callable[[int, int], None] | None = None) -> Snapshot | None:
+        """Fetch the state, less the frozen tensors whose digests are in `have`. None if no member has it any longer.
 
-        def ends(download: Download) -> bool:
-            if (snapshot := download.snapshot) and member.resting:
-                round_log.restart(snapshot.head, synced=True)
-            elif snapshot and snapshot.head.index <= round_log.head.index and not round_log.resume_from(snapshot.head):
-                download.restart()
-            nobody_has_it = member.view is not None and member.view.head is None and not self.peer.node.awaits_reunion
-            return round_log.synced or nobody_has_it
+        During a long download, `on_progress` gets the bytes received and the total, on the calling thread.
+        """
 
-        def request(number: int) -> Message:
-            return StateRequest(number, 0 if member.resting else round_log.applied.index, have)
+        def show() -> None:
+            if on_progress and (download := self.peer.download) and download.total:
+                on_progress(download.received, download.total)
 
-        snapshot = self._fetch("the swarm's state", request, ends)
-        return snapshot if round_log.synced else None
+        return self._drive(self.peer.participant.download(have), show if on_progress else None)
 
     def start_over(self, steps: int, samples: int) -> None:
-        with self._changing():
-            self.peer.node.start_over(steps, samples)
+        """Begin a new history from this peer's own state, after `download` has found none."""
+        with self._locked():
+            self.peer.participant.start_over(steps, samples)
+
+    @contextlib.contextmanager
+    def serving(self, capture: Capture | None) -> Iterator[None]:
+        """Let calls in this block give the state to joiners. It must be the one after the last entry taken."""
+        self.capture = capture
+        try:
+            yield
+        finally:
+            self.capture = None
 
     def serve_state(self) -> None:
+        """Capture one snapshot for all requests that are due, if the state can be captured now."""
         peer = self.peer
         if self.capture is None or not peer.uploads.requests:
             return
         with peer.lock:
-            head = self.applied
-            due = peer.uploads.take_due(head, time.monotonic()) if self._member.round_log.synced else {}
+            head, due = self.applied, peer.node.transfers.take_due(time.monotonic())
         if due:
             snapshot = Snapshot(head, self.capture(set.intersection(*(set(request.have) for request in due.values()))))
             for name, request in due.items():
-                self._thread.call_soon(partial(peer.upload, name, request.id, snapshot))
+                self._thread.call_soon(partial(peer.upload, Upload(name, request.id, snapshot)))
 
-    @property
-    def _member(self) -> Member:
-        return self.peer.node.member
+    def _drive(self, call: Call[T], show: Callable[[], None] | None = None) -> T:
+        """Run a call to its end. It holds the lock, except while it waits."""
 
-    def _consult(self, consider: Callable[[], T | None]) -> T | RoundStatus:
-        """Wait until `consider` has an answer, replaying missed rounds on the way."""
-        member, round_log = self._member, self._member.round_log
-        outcome: T | None = None
+        def done(wait: Wait) -> bool:
+            with self._locked():
+                return wait.done()
 
-        def decided() -> bool:
-            nonlocal outcome
-            self._mind_the_rest()
-            outcome = consider() if round_log.synced else None
-            return outcome is not None or not round_log.synced or member.resting
-
-        self._between_polls()
-        while True:
-            self.waiter.until(self.peer.lock, decided, self._round_reason)
-            if outcome is not None:
-                return outcome
-            if self.outdated or not self._replay():
-                self.give_up_state()
-                return RoundStatus.OUTDATED
-
-    def _take(self, key: Key) -> Entry | None:
-        round_log = self._member.round_log
-        while round_log.backlog and round_log.backlog[0].key <= key:
-            entry = round_log.take()
-            if entry.key[1] == WORK:
-                self.peer.progress.note(entry.plan, time.monotonic())
-            if entry.plan.refused:
-                self.peer.events.count_refusals(entry.plan, [*self.members, *self.peer.events.departed])
-            if entry.key == key or entry.key[1] == WORK:
-                return entry
-        return None
-
-    def _mind_the_rest(self) -> None:
-        if self._was_resting and self._member.view and len(self.members) == 1:
-            text = "the others have left while this peer sat out. It goes on from the last step of theirs that it has."
-            self.peer.events.tell(text, logging.WARNING)
-        if self._member.view:
-            self._was_resting = self._member.resting
-
-    def _replay(self) -> bool:
-        """Fetch the rounds that this peer has missed. False if it needs the whole state."""
-        member, round_log = self._member, self._member.round_log
-        following = round_log.synced
-
-        def overtaken() -> bool:
-            return following and member.view is not None and not member.resting
-
-        def ends(download: Download) -> bool:
-            if download.snapshot and not overtaken():
-                with contextlib.suppress(BadFrameError):
-                    if round_log.splice(unpack_entries(download.snapshot)):
-                        return True
-                download.declined += 1
-                download.restart()
-            if overtaken():
-                return True
-            if download.declined >= _MAX_REPLAY_REQUESTS or (member.view and not self.peer.donors):
-                round_log.give_up()
-            return self.outdated
-
-        def request(number: int) -> Message:
-            if round_log.replay_from:
-                return ReplayRequest(number, round_log.replay_from.id, round_log.applied.id)
-            return ReplayRequest(number, round_log.head.id, None)
-
-        self._fetch("the rounds that this peer missed", request, ends)
-        if round_log.synced and not following:
-            self.replays += 1
-            self.peer.events.tell(f"this peer is back, and replays from step {round_log.applied.steps}.")
-        return not self.outdated
-
-    def _fetch(self, what: str, request: Callable[[int], Message], ends: Callable[[Download], bool]) -> Snapshot | None:
-        peer = self.peer
-        started = max(time.monotonic(), self._follow_at * self._member.resting)
-        download = Download(peer.send, self._request_ids, self._config.max_bytes, request, started)
-
-        def finished() -> bool:
-            _check_limit("load_state_timeout", self._config.load_state_timeout, started, f"The download of {what}")
-            return ends(download)
-
-        def reason() -> Reason:
-            source = "a member"
-            if download.donor:
-                source = f"peer {short_name(download.donor)}, {download.received / max(1, download.total):.0%} in"
-            return Reason(f"{what} from {source}", "Check that another peer is training.", download.last_progress)
-
-        with self._changing():
-            peer.download = download
-            peer.tend_download(time.monotonic())
         try:
-            self.waiter.until(peer.lock, finished, reason)
-        finally:
-            with self._changing():
-                download.cancel()
-                peer.download = None
-                peer.tend_download(now := time.monotonic())
-        self._follow_at = now + max(_MIN_FOLLOW_PAUSE, _FOLLOW_PAUSE_FACTOR * (now - started))
-        return download.snapshot
+            while True:
+                with self._locked():
+                    try:
+                        wait = next(call)
+                    except StopIteration as end:
+                        return end.value
+                self.waiter.until(self.peer.lock, partial(done, wait), partial(self._reason, wait), show)
+        except BaseException:
+            with self._locked():
+                call.close()
+            raise
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Hold the lock, and then have the network thread carry out what the node has queued."""
         with self.peer.lock:
-            yield
-            self.peer.node.update(time.monotonic())
-            if self.peer.node.outbox:
-                self._thread.call_soon(self.peer.flush)
+            try:
+                yield
+            finally:
+                if self.peer.node.outbox:
+                    self._thread.call_soon(self.peer.flush)
 
     def _between_polls(self) -> None:
         self._check_interrupt()
@@ -354,8 +246,14 @@ class SwarmClient:
         if self.peer.failure:
             raise self.peer.failure
 
-    def _round_reason(self) -> Reason:
-        member, members = self._member, self.members
+    def _reason(self, wait: Wait) -> Reason:
+        member, members = self.peer.node.member, self.members
+        if wait.fetching and (download := self.peer.download):
+            source = "a member"
+            if download.donor:
+                source = f"peer {short_name(download.donor)}, {download.received / max(1, download.total):.0%} in"
+            advice = "Check that another peer is training."
+            return Reason(f"{wait.fetching} from {source}", advice, download.last_progress)
         if member.plan:
             what = f"the exchange with {len(members) - 1} other peers"
             return Reason(what, "Check the links between the peers.", self.peer.exchanges.last_progress)
@@ -382,8 +280,9 @@ class SwarmClient:
                 break
             self.serve_state()
             time.sleep(0.01)
-        with self._changing():
+        with self._locked():
             peer.node.leave()
+            peer.node.update(time.monotonic())
         with peer.lock:
             peer.lock.wait_for(lambda: peer.node.released or peer.failure, deadline - time.monotonic())
 
@@ -405,11 +304,3 @@ class SwarmClient:
     def _finish(self, coroutine: Coroutine[Any, Any, None]) -> None:
         with contextlib.suppress(concurrent.futures.TimeoutError):
             self._thread.submit(coroutine).result(self._config.shutdown_timeout + 1)
-
-
-def _check_limit(option: str, limit: float | None, started: float | None, what: str) -> None:
-    if limit is not None and started is not None and time.monotonic() - started > limit:
-        raise SwarmTimeoutError(
-            f"{what} took longer than {option}={limit:g} s. Raise that option, or leave it unset: "
-            "by default a transfer is never cut while it moves."
-        )

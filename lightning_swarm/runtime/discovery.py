@@ -10,9 +10,9 @@ import msgspec
 from lightning_swarm.errors import log, printable
 from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint, first_true
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import identity_of, is_client, is_name
 from lightning_swarm.transport.reception import MAX_LISTED_PEERS, Contact, PeerListing
-from lightning_swarm.transport.stream import BadFrameError
 
 _MAX_LOOK_INTERVAL = 10.0
 # An initial peer that knows the run has named its members, and the DHT could only add stragglers.

@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from lightning_swarm.errors import SwarmError, SwarmTimeoutError, printable
 from lightning_swarm.protocol.messages import StateOffer
+from lightning_swarm.protocol.state_transfer import Snapshot, pieces_of
 from lightning_swarm.runtime.discovery import Directory
 from lightning_swarm.runtime.observer_service import OVERVIEW, PIECE_BYTES, SNAPSHOT, TURN_SECONDS
-from lightning_swarm.runtime.state_transfer import Snapshot, pieces_of
 from lightning_swarm.telemetry.status import EventView, Overview
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS
 from lightning_swarm.transport.endpoint import Endpoint, first_true
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import identity_of, is_name
-from lightning_swarm.transport.stream import BadFrameError, Stream
+from lightning_swarm.transport.stream import Stream
 
 _MAX_OUTLINE_BYTES = 64 << 20
 # A peer that does not answer at once may be gone, and a call to it may take long to fail.

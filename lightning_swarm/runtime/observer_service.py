@@ -10,11 +10,12 @@ import numpy as np
 
 from lightning_swarm.protocol.member import Member
 from lightning_swarm.protocol.messages import Count, StateOffer, StateRequest
-from lightning_swarm.runtime.state_transfer import Snapshot, Uploads, pieces_of
+from lightning_swarm.protocol.state_transfer import Snapshot, Uploads, pieces_of
 from lightning_swarm.telemetry.status import Overview
 from lightning_swarm.transport.auth.gate import Gate
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.reception import answer
-from lightning_swarm.transport.stream import BadFrameError, Stream
+from lightning_swarm.transport.stream import Stream
 
 OVERVIEW, SNAPSHOT = "overview", "snapshot"
 OBSERVER = "a visitor"

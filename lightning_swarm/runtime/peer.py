@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections import deque
@@ -14,33 +13,33 @@ from lightning_swarm.errors import SwarmError
 from lightning_swarm.exchange.codecs import result_bytes
 from lightning_swarm.exchange.runner import ExchangeRunner
 from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
-from lightning_swarm.protocol.messages import (
-    Chunk,
-    Message,
-    Plan,
-    ReplayRequest,
-    StateCancel,
-    StateChunk,
-    StateOffer,
-    StateRequest,
-    decode,
-    encode,
-)
+from lightning_swarm.protocol.messages import WORK, Chunk, Plan, decode, encode
 from lightning_swarm.protocol.node import Arrived, Departed, Effect, Mismatch, Node, Rested, Send, Silent
+from lightning_swarm.protocol.participant import Participant
 from lightning_swarm.protocol.spec import Spec
+from lightning_swarm.protocol.state_transfer import Download, Upload
 from lightning_swarm.runtime import state_transfer
 from lightning_swarm.runtime.discovery import Directory
 from lightning_swarm.runtime.observer_service import OBSERVER, ObserverService
-from lightning_swarm.runtime.state_transfer import Download, Snapshot, Uploads, pack_entries
-from lightning_swarm.telemetry.events import EventLog
+from lightning_swarm.telemetry.events import (
+    DaemonRestarted,
+    EventLog,
+    LeftAlone,
+    PeerJoined,
+    PeerLeft,
+    PeerRefused,
+    PeerSitsOut,
+    Replaying,
+    SittingOut,
+)
 from lightning_swarm.telemetry.progress import ProgressTracker
 from lightning_swarm.telemetry.status import Overview, overview_of
 from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.links import Links
-from lightning_swarm.transport.names import identity_of, is_client, new_name, short_name
+from lightning_swarm.transport.names import identity_of, new_name
 from lightning_swarm.transport.reception import Contact
-from lightning_swarm.transport.stream import BadFrameError
 
 _CONTROL = "control"
 _TICK_SECONDS = 0.05
@@ -65,8 +64,8 @@ class Peer:
         self.events = EventLog(self.name)
         self.lock = threading.Condition()
         self.node = Node(self.name, spec.encode(), config, steps, samples, time.monotonic())
-        self.uploads = Uploads()
-        self.download: Download | None = None
+        self.participant = Participant(self.node, config, time.monotonic, result_bytes, self)
+        self.uploads = self.node.transfers.uploads
         self.failure: BaseException | None = None
         self.links = Links(endpoint.gate, contact, self._receive, self._trickle, self._lost)
         self.exchanges = ExchangeRunner(self.name, self.links, config, self._tell_member)
@@ -74,7 +73,7 @@ class Peer:
         self._observers = ObserverService(self.lock, self.node.member, self.uploads, self._overview)
         self._endpoint = endpoint
         self._directory = Directory(endpoint, run_id, contact)
-        endpoint.reception.run_id, endpoint.reception.members = ascii(run_id), lambda: self.node.members
+        endpoint.reception.list_members(ascii(run_id), lambda: self.node.members)
         self._spec = spec
         self._avoid = set(avoid)
         self._config = config
@@ -96,15 +95,31 @@ class Peer:
             await asyncio.wait_for(self._withdraw_and_drain(), timeout)
         await self.links.close()
 
-    def send(self, peer: str, message: Message) -> None:
-        """Queue a message. Needs the lock."""
-        self.node.outbox.append(Send(peer, message))
+    @property
+    def download(self) -> Download | None:
+        """The download under way."""
+        return self.node.transfers.download
 
-    def upload(self, receiver: str, request_id: int, snapshot: Snapshot) -> None:
-        if receiver == OBSERVER:
-            self._observers.deliver(snapshot)
+    def on_round_taken(self, plan: Plan, now: float) -> None:
+        """Record a round's progress and refusals. With the next two methods, this is the participant's `Listener`."""
+        if plan.head.key[1] == WORK:
+            self.progress.note(plan, now)
+        if plan.refused:
+            self.events.count_refusals(plan, self.node.members)
+
+    def on_replay(self, step: int) -> None:
+        self.events.emit(Replaying(step))
+
+    def on_left_alone(self) -> None:
+        self.events.emit(LeftAlone())
+
+    def upload(self, upload: Upload) -> None:
+        """Start sending a snapshot to a member or an observer."""
+        if upload.receiver == OBSERVER:
+            self._observers.deliver(upload.snapshot)
         else:
-            self.links.send(receiver, state_transfer.CHANNEL, self.uploads.frames(receiver, request_id, snapshot))
+            frames = self.uploads.frames(upload.receiver, upload.request_id, upload.snapshot)
+            self.links.send(upload.receiver, state_transfer.CHANNEL, frames)
 
     def flush(self) -> None:
         """Carry out the node's effects."""
@@ -138,13 +153,12 @@ class Peer:
                 self.exchanges.start(effect)
             case AbortExchange():
                 self.exchanges.abort()
+            case Upload():
+                self.upload(effect)
             case Arrived(peer):
-                self.events.tell(f"now with peer {short_name(peer)} ({len(self.node.members)} peers).")
+                self.events.emit(PeerJoined(peer, len(self.node.members)))
             case Departed(peer, said_goodbye):
-                how = "said goodbye" if said_goodbye else "is out of reach"
-                self.events.tell(f"peer {short_name(peer)} {how} ({len(self.node.members)} left).")
-                self.events.departed.append(peer)
-                self.uploads.cancel(peer)
+                self.events.emit(PeerLeft(peer, len(self.node.members), said_goodbye))
                 self.exchanges.forget(peer)
                 self.links.hang_up(peer, state_transfer.CHANNEL)
                 if not said_goodbye:
@@ -152,13 +166,12 @@ class Peer:
             case Silent(peer):
                 self._disconnect(peer)
             case Rested(peer, cause):
-                self.events.rested(peer, cause)
+                self.events.emit(SittingOut(cause) if peer == self.name else PeerSitsOut(peer, cause))
             case Mismatch(peer, spec, refused):
                 if refused:
                     self.failure = self.failure or self._spec.refusal(spec)
                 else:
-                    text = f"peer {short_name(peer)} cannot join: {self._spec.difference(spec, 'there')}."
-                    self.events.tell(text, logging.WARNING, once_for=peer)
+                    self.events.emit(PeerRefused(peer, self._spec.difference(spec, "there")))
 
     def _disconnect(self, peer: str) -> None:
         # Not from a later life of the same identity, and not from a peer that is still talking.
@@ -178,18 +191,7 @@ class Peer:
         if isinstance(message, Plan) and result_bytes(message.report) > self._config.max_bytes:
             raise BadFrameError("a plan for a vector far larger than this model can have")
         with self._event() as now:
-            match message:
-                case StateRequest() | ReplayRequest():
-                    if sender not in self.node.members or not self._take_request(sender, message):
-                        self.send(sender, StateOffer(message.id, None, []))
-                case StateCancel():
-                    self.uploads.cancel(sender)
-                case StateOffer() | StateChunk():
-                    self.node.heard_from(sender, now)
-                    if self.download:
-                        self.download.receive(sender, message, body, now)
-                case _:
-                    self.node.receive(sender, message, now)
+            self.node.receive(sender, message, now, body)
 
     def _trickle(self, sender: str, header: memoryview) -> None:
         """On a slow link, one piece can take longer than the timeouts, with the heartbeats queued behind it."""
@@ -201,26 +203,11 @@ class Peer:
             elif self.download and self.download.donor == sender:
                 self.download.last_progress = now
 
-    def _take_request(self, sender: str, request: StateRequest | ReplayRequest) -> bool:
-        round_log = self.node.member.round_log
-        if isinstance(request, StateRequest):
-            if round_log.synced:
-                self.uploads.request(sender, request)
-            return round_log.synced
-        entries = round_log.between(request.since, request.until)
-        if entries is not None and self.uploads.sending.get(sender) != request.id:
-            self.uploads.sending[sender] = request.id
-            self.upload(sender, request.id, pack_entries(entries, round_log.head))
-        return entries is not None
-
     def _overview(self) -> Overview:
         return overview_of(self.node, self.progress, self.events, self._endpoint.gate.address_book, time.monotonic())
 
     def _lost(self, peer: str) -> None:
         with self._event() as now:
-            self.uploads.cancel(peer)
-            if self.download:
-                self.download.lost(peer)
             self.node.lost(peer, now)
             self.exchanges.lost(peer)
 
@@ -233,22 +220,8 @@ class Peer:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             with self._event() as now:
-                self.tend_download(now)
                 self.node.tick(now)
                 self.exchanges.tick(now)
-
-    def tend_download(self, now: float) -> None:
-        """Needs the lock."""
-        member = self.node.member
-        member.downloading = bool(self.download and self.download.donor and not self.download.snapshot)
-        if self.download:
-            self.download.tick(self.donors, self._config.next_chunk_timeout, now)
-
-    @property
-    def donors(self) -> list[str]:
-        """The coordinator is asked late, as its link carries everyone's messages, and clients last."""
-        others = [peer for peer in reversed(self.node.members) if peer != self.name and peer not in self.node.resting]
-        return sorted(others, key=is_client)
 
     async def _look(self) -> None:
         async for peers in self._directory.watch(lambda: self.node.is_coordinator):
@@ -259,7 +232,7 @@ class Peer:
         deaths: deque[float] = deque(maxlen=_MAX_RESTARTS_A_MINUTE + 1)
         while len(deaths) <= _MAX_RESTARTS_A_MINUTE or deaths[-1] - deaths[0] > 60:
             if deaths:
-                self.events.tell("hivemind's network daemon (p2pd) has exited, and is started again.", logging.WARNING)
+                self.events.emit(DaemonRestarted())
                 with contextlib.suppress(*NETWORK_ERRORS):  # If this one has died too, that is noticed next.
                     await self._endpoint.restart()
             await self._endpoint.gate.daemon.exited()

@@ -46,12 +46,22 @@ class Waiter:
         self.seconds_in_transfers = 0.0
         """The part of `seconds_waited` in which tensors were on their way."""
         self.show: Callable[[], None] = lambda: None
-        """Called again and again during a wait that is long enough to notice."""
+        """The default for `until`."""
         self._timeout = timeout
         self._between_polls = between_polls
 
-    def until(self, lock: threading.Condition, done: Callable[[], bool], reason: Callable[[], Reason]) -> None:
-        """Call `done` and `reason` with the lock held. `between_polls` runs without it, and may raise."""
+    def until(
+        self,
+        lock: threading.Condition,
+        done: Callable[[], bool],
+        reason: Callable[[], Reason],
+        show: Callable[[], None] | None = None,
+    ) -> None:
+        """Block until `done` holds, or raise `SwarmTimeoutError` with the `reason`.
+
+        Both are called with the lock held. `between_polls` runs without it and may raise, as does `show`, which is
+        called repeatedly during a wait that is long enough to notice.
+        """
         started = time.monotonic()
         explain_at, show_at = started + EXPLAIN_AFTER_SECONDS, started + _SHOW_AFTER_SECONDS
         while True:
@@ -72,5 +82,5 @@ class Waiter:
                 explain(why, now - started)
             if now > show_at:
                 show_at = now + _POLL_SECONDS
-                self.show()
+                (show or self.show)()
         self.seconds_waited += time.monotonic() - started

@@ -1,5 +1,6 @@
 """How a member sees its run, as it tells a visitor. The field names are those that `monitor --json` prints."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import msgspec
@@ -11,6 +12,37 @@ from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, ProgressTracker
 from lightning_swarm.transport.names import identity_of, is_client, short_name
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ClientStatus:
+    """This peer's place in the swarm and its running totals, cheap enough to read after every batch.
+
+    The defaults describe a client that has not connected.
+    """
+
+    members: tuple[str, ...] = ()
+    """By name, this peer included."""
+    resting: bool = False
+    """Whether this peer sits out."""
+    uploading: bool = False
+    """Whether it has begun to send its state or a replay to a peer that has not finished with it."""
+    quota: int = 0
+    """The samples that the coordinator has asked of this peer for a step. Read it through `quota_for`."""
+    quota_step: int | None = None
+    """That step. None if the quota holds for every step."""
+    replays: int = 0
+    refused_updates: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By the sender's short name, and by reason."""
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    seconds_waited: float = 0.0
+    seconds_in_transfers: float = 0.0
+    """The part of `seconds_waited` in which tensors were on their way."""
+
+    def quota_for(self, step: int) -> int:
+        """Return this peer's samples in a step, or 0 if it has been given none."""
+        return self.quota if self.quota_step in (None, step) else 0
 
 
 class PeerView(msgspec.Struct, frozen=True):
@@ -67,5 +99,5 @@ def overview_of(
         min_peers=node.member.min_peers,
         peers=peers,
         loss_curve=progress.curve,
-        events=[EventView(max(0.0, now - then), text) for then, text in list(events.recent)],
+        events=[EventView(max(0.0, now - then), event.text) for then, event in list(events.recent)],
     )

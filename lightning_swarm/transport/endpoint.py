@@ -24,8 +24,8 @@ from lightning_swarm.transport.engine import (
     RelayDaemon,
     get_dht_time,
 )
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.reception import CallBack, Reception
-from lightning_swarm.transport.stream import BadFrameError
 
 T = TypeVar("T")
 

@@ -15,9 +15,10 @@ from functools import partial
 
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError, Frame
 from lightning_swarm.transport.names import birth_of, identity_of, is_client, is_name
 from lightning_swarm.transport.reception import Contact
-from lightning_swarm.transport.stream import BadFrameError, Frame, Stream
+from lightning_swarm.transport.stream import Stream
 
 # For frames without a body. Tensors and state have no rate, as only pieces that were asked for are taken.
 MAX_MESSAGES_A_SECOND = 5000
@@ -151,10 +152,10 @@ class Links:
             if peer == contact.name:
                 link.called.set()
         paid_until = 0.0
-        stream.on_trickle = partial(self._on_trickle, contact.name)
+        on_trickle = partial(self._on_trickle, contact.name)
         try:
             while True:
-                header, body = await stream.read()
+                header, body = await stream.read(on_trickle=on_trickle)
                 if self._closed:
                     return
                 self.bytes_received += len(header) + len(body)

@@ -14,8 +14,9 @@ import msgspec
 from lightning_swarm.transport.addresses import host_of
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import identity_of, is_name
-from lightning_swarm.transport.stream import BadFrameError, Stream
+from lightning_swarm.transport.stream import Stream
 
 MAX_LISTED_PEERS = 1024
 REGISTRATION_SECONDS = 200.0
@@ -48,8 +49,8 @@ class PeerListing(msgspec.Struct, frozen=True, array_like=True):
 
 class Reception:
     def __init__(self, gate: Gate, *, relays: bool) -> None:
-        self.run_id: str | None = None
-        self.members: Callable[[], list[str]] = list
+        self._run_id: str | None = None
+        self._members: Callable[[], list[str]] = list
         self._gate = gate
         self._relays = relays
         self._registered: dict[str, tuple[str, str, float]] = {}
@@ -58,6 +59,10 @@ class Reception:
         await self._gate.serve("call-back", self._call_back)
         await self._gate.serve("guests", self._introduce)
         await self._gate.serve("speed", self._echo)
+
+    def list_members(self, run_id: str, members: Callable[[], list[str]]) -> None:
+        """Name this peer's own run, whose members it lists to newcomers from now on."""
+        self._run_id, self._members = run_id, members
 
     async def ask_to_call_back(self, host: str, port: int) -> CallBack:
         return await self._ask(host, "call-back", port, CallBack)
@@ -118,9 +123,9 @@ class Reception:
             self._registered[identity] = run_id, contact.name, now + REGISTRATION_SECONDS
             self._gate.note(identity, contact.addresses)
         names = {name for run, name, _ in self._registered.values() if run == run_id}
-        names.update(self.members()[:MAX_LISTED_PEERS] if run_id == self.run_id else ())
+        names.update(self._members()[:MAX_LISTED_PEERS] if run_id == self._run_id else ())
         contacts = [Contact(name, self._gate.address_book.get(identity_of(name), [])) for name in sorted(names)]
-        run_ids = [self.run_id] if self.run_id is not None else sorted({run for run, *_ in self._registered.values()})
+        run_ids = [self._run_id] if self._run_id is not None else sorted({run for run, *_ in self._registered.values()})
         await answer(stream, PeerListing(run_ids, contacts))
 
     async def _echo(self, identity: str, stream: Stream) -> None:

@@ -14,8 +14,9 @@ from typing import Any
 
 import msgspec
 
-Frame = tuple[bytes, bytes | memoryview]
-"""A header and a body."""
+from lightning_swarm.transport.frames import BadFrameError, Frame, parse
+
+__all__ = ["BadFrameError", "Frame", "Stream"]
 
 MAX_HEADER_BYTES = 8 << 20
 MAX_BODY_BYTES = 4 << 20
@@ -24,23 +25,9 @@ _TRICKLE_SECONDS = 0.1
 _LENGTHS = struct.Struct("!II")
 
 
-class BadFrameError(ValueError):
-    """A peer sent something that no healthy peer sends. Its stream is closed."""
-
-
-def parse(decoder: msgspec.msgpack.Decoder, data: bytes | memoryview) -> Any:
-    """Checks every field's type, and runs no code from the peer."""
-    try:
-        return decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadFrameError(f"a malformed message ({error})") from None
-
-
 class Stream:
     def __init__(self, connection: socket.socket, already_read: bytes) -> None:
         self.hung_up = False
-        self.on_trickle: Callable[[memoryview], None] = lambda _: None
-        """Gets the header now and then, while a body arrives slowly."""
         self._loop = asyncio.get_running_loop()
         self._socket = connection
         self._already_read = memoryview(already_read)
@@ -83,8 +70,15 @@ class Stream:
             await asyncio.sleep(0)  # A link that never blocks must not keep the others waiting.
         return _LENGTHS.size + len(header) + len(body)
 
-    async def read(self, limit: int = MAX_HEADER_BYTES + MAX_BODY_BYTES) -> tuple[memoryview, memoryview]:
-        """The views are valid until the next call."""
+    async def read(
+        self,
+        limit: int = MAX_HEADER_BYTES + MAX_BODY_BYTES,
+        on_trickle: Callable[[memoryview], object] = lambda _: None,
+    ) -> tuple[memoryview, memoryview]:
+        """Return the next frame's header and body, as views that are valid until the next call.
+
+        `on_trickle` gets the header now and then, while the body arrives slowly.
+        """
         await asyncio.sleep(0)
         await self._fill(self._buffer[: _LENGTHS.size])
         header_size, body_size = _LENGTHS.unpack_from(self._buffer)
@@ -95,7 +89,7 @@ class Stream:
         if end > len(self._buffer):
             self._buffer = memoryview(bytearray(end + 1024))
         header = self._buffer[start:middle]
-        await self._fill(self._buffer[start:end], lambda lacking: lacking <= body_size and self.on_trickle(header))
+        await self._fill(self._buffer[start:end], lambda lacking: lacking <= body_size and on_trickle(header))
         return header, self._buffer[middle:end]
 
     async def send(self, value: object) -> None:

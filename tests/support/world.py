@@ -1,33 +1,56 @@
-"""Real `Node`s on a simulated network and clock, with a stand-in for training whose weights are a hash."""
+"""Real `Node`s and `Participant`s on a simulated network and clock. Training is a stand-in whose weights are a hash."""
 
 import heapq
 import itertools
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
+from statistics import median_low
 from types import SimpleNamespace
+
+import numpy as np
 
 from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol.member import Contribution, StartExchange
-from lightning_swarm.protocol.messages import WORK, Pace, Report, Stalled, Waiting, decode, encode, tag
+from lightning_swarm.protocol.messages import WORK, Pace, Report, Stalled, StandingQuota, Waiting, decode, encode, tag
 from lightning_swarm.protocol.node import Node, Send
+from lightning_swarm.protocol.participant import Participant, RoundStatus, Wait
+from lightning_swarm.protocol.round_log import Entry
+from lightning_swarm.protocol.state_transfer import Snapshot, Upload
 
 METRICS = 1
 NO_BATCHES = frozenset()
+VECTOR_BYTES = 8
+
+
+def as_bytes(*numbers):
+    return np.array(numbers, np.int64).view(np.uint8)
 
 
 class SimPeer:
+    """A process with exact steps. Its training thread is the generator `train`, which yields what it waits for."""
+
     def __init__(self, world, name, batch, seconds):
         self.world, self.name, self.batch, self.seconds = world, name, batch, seconds
         self.node = Node(name, b"spec", world.config, 0, 0, world.now)
         self.member = self.node.member
+        listener = SimpleNamespace(on_round_taken=ignore, on_replay=ignore, on_left_alone=ignore)
+        self.participant = Participant(self.node, world.config, lambda: world.now, lambda _: VECTOR_BYTES, listener)
         self.alive, self.paused_until, self.hung_until = True, 0.0, 0.0
         self.link_seconds, self.norm = 0.0, 1.0
         """What its link adds to an exchange, and the norm of its gradient for one sample."""
+        self.delays = []
+        """What the operating system adds to each of its next batches."""
         self.weights, self.step, self.total_samples = hash(name), 0, 0
         self.key, self.batches, self.pace = (0, WORK), [], None
         self.busy = self.leaving = False
-        self.merged = self.dropped = self.downloads = self.replays = 0
+        self.merged = self.dropped = self.downloads = 0
         self.step_times = []
+        self._durations = deque(maxlen=5)
+        self._training, self._wait = self.train(), Wait(lambda: self.node.settled)
+
+    @property
+    def replays(self):
+        return self.participant.replays
 
     def run(self, action):
         """Do something in this peer's process, once it is running."""
@@ -37,13 +60,19 @@ class SimPeer:
             self.world.at(self.paused_until, self.run, action)
             return
         action()
-        while not self.busy and self.node.settled and self.world.now >= self.hung_until and self.train():
-            pass
         self.node.update(self.world.now)
+        while not self.busy and self.world.now >= self.hung_until:
+            self.serve_state()
+            if not self._wait.done():
+                break
+            self._wait = next(self._training)
         while self.node.outbox:
             match effect := self.node.outbox.pop(0):
                 case Send(to, message):
-                    self.world.send(self, to, message)
+                    self.world.send(self, to, encode(message))
+                case Upload(to, request_id, snapshot):
+                    for frame in self.node.transfers.uploads.frames(to, request_id, snapshot):
+                        self.world.send(self, to, *frame)
                 case StartExchange():
                     self.world.start_exchange(self, effect)
         if self.node.released:
@@ -53,50 +82,54 @@ class SimPeer:
         self.node.tick(self.world.now)
         self.world.at(self.world.now + self.world.tick, self.run, self.tick)
 
+    def serve_state(self):
+        if self.key[1] == WORK and self.node.transfers.uploads.requests:
+            snapshot = Snapshot(self.member.round_log.applied, [as_bytes(self.weights, self.total_samples, self.step)])
+            for name, request in self.node.transfers.take_due(self.world.now).items():
+                self.node.outbox.append(Upload(name, request.id, snapshot))
+
     def train(self):
-        """Take one action. False if there is none to take."""
-        member, round_log = self.member, self.member.round_log
-        if not round_log.synced or (member.resting and not round_log.backlog):
-            return self.catch_up()
-        if round_log.backlog and round_log.backlog[0].key <= self.key:
-            self.apply(round_log.take())
-        elif round_log.head.key >= self.key:
-            self.key = (self.step, WORK)
-        elif member.wanted(self.key) > len(self.batches) * self.batch:
-            member.reach(self.key, None)
-            self.start_batch()
-        elif member.key != self.key or member.contribution is None:
-            self.contribution(self.key, self.batches)
-        else:
-            return False
-        return True
+        while True:
+            outcome = yield from self.run_round(self.key, self.batches, len(self.batches) * self.batch)
+            if outcome is RoundStatus.MORE:
+                yield from self.run_batch()
+            elif outcome is RoundStatus.OUTDATED:
+                yield from self.download()
+            elif self.key[1] == WORK:
+                self.apply(outcome)
+            else:
+                self.key = (self.step, WORK)
 
-    def contribution(self, key, batches):
-        samples = len(batches) * self.batch
-        self.member.pace = self.pace
-        report = Report(size=int(key[1] == WORK), samples=samples, norm=samples and samples * self.norm)
-        self.member.reach(key, Contribution(report, frozenset(batches)))
-        self.node.update(self.world.now)
+    def run_round(self, key, batches, samples=0, wait=True):
+        outcome = yield from self.participant.run_round(key, samples, self.pace, None, wait=wait)
+        while outcome is RoundStatus.CONTRIBUTE:
+            total = len(batches) * self.batch
+            report = Report(size=int(key[1] == WORK), samples=total, norm=total and total * self.norm)
+            contribution = Contribution(report, self.world.vector_of(frozenset(batches)))
+            outcome = yield from self.participant.run_round(key, samples, self.pace, contribution, wait=wait)
+        return outcome
 
-    def start_batch(self):
+    def run_batch(self):
+        delay = self.delays.pop(0) if self.delays else 0.0
         self.busy = True
-        self.world.at(self.world.now + self.seconds * self.world.jitter(), self.run, self.finish_batch)
-
-    def finish_batch(self):
-        self.busy, self.pace = False, Pace(self.batch, self.seconds)
+        end = self.world.now + self.seconds * self.world.jitter() + delay
+        self.world.at(end, self.run, lambda: setattr(self, "busy", False))
+        yield Wait(lambda: True)
+        self._durations.append(self.seconds + delay)
+        self.pace = Pace(self.batch, median_low(self._durations))
         self.batches.append((next(self.world.ids), self.batch, self.weights))
 
     def apply(self, entry):
-        if entry.key[1] == WORK:
-            assert all(weights == self.weights for *_, weights in entry.vector), "a batch from other weights was merged"
-            assert entry.plan.report.samples >= self.world.config.target_batch_size
-            assert entry.key == (self.step, WORK)
-            self.merge(entry, self.batches)
-            self.step, self.batches = self.step + 1, []
-            self.key = (self.step, METRICS if self.step % 5 == 0 else WORK)
+        batches = self.world.batches_in(entry.vector)
+        assert all(weights == self.weights for *_, weights in batches), "a batch from other weights was merged"
+        assert entry.plan.report.samples >= self.world.config.target_batch_size
+        assert entry.key == (self.step, WORK)
+        self.merge(entry, self.batches)
+        self.step, self.batches = self.step + 1, []
+        self.key = (self.step, METRICS if self.step % 5 == 0 else WORK)
 
     def merge(self, entry, own):
-        batches = entry.vector or NO_BATCHES
+        batches = self.world.batches_in(entry.vector)
         self.world.check_step(self, entry.plan, batches)
         mine = len(batches.intersection(own))
         self.merged += mine * self.batch
@@ -104,80 +137,51 @@ class SimPeer:
         self.weights, self.total_samples = hash((self.weights, batches)), entry.plan.head.samples
         self.step_times.append(self.world.now)
 
-    def catch_up(self):
-        member, round_log = self.member, self.member.round_log
-        if member.view and member.view.head is None:
-            self.node.start_over(self.step, self.total_samples)
-            self.begin_at(self.step)
-            return True
-        donors = [self.world.peers[name] for name in self.node.members if name not in (self.name, *self.node.resting)]
-        donors = [each for each in donors if self.world.connected(self, each) and each.paused_until <= self.world.now]
-        since, until = (round_log.head, None) if round_log.synced else (round_log.replay_from, round_log.applied.id)
-        for donor in donors if since else ():
-            entries = donor.member.round_log.between(since.id, until)
-            if entries is not None and round_log.splice(entries):
-                self.replays += until is not None
-                return bool(entries)
-        for donor in donors:
-            theirs = donor.member.round_log
-            if theirs.synced and donor.key[1] == WORK:
-                round_log.give_up()
-                if member.resting:
-                    round_log.restart(theirs.applied, synced=True)
-                if round_log.resume_from(theirs.applied):
-                    self.weights, self.total_samples = donor.weights, donor.total_samples
-                    self.begin_at(donor.step)
-                    self.downloads += 1
-                    self.hung_until = self.world.now + self.world.random.random()
-                    return False
-        return False
-
-    def begin_at(self, step):
+    def download(self):
+        if snapshot := (yield from self.participant.download([])):
+            self.weights, self.total_samples, self.step = snapshot.blobs[0].view(np.int64).tolist()
+            self.downloads += 1
+            self.hung_until = self.world.now + self.world.random.random()  # Loading takes time.
+        else:
+            self.participant.start_over(self.step, self.total_samples)
         self.dropped += len(self.batches)
-        self.step, self.key, self.batches = step, (step, WORK), []
+        self.key, self.batches = (self.step, WORK), []
 
 
 class OverlappingPeer(SimPeer):
     """Takes steps of its own, and merges every `span` of them while it goes on."""
 
-    pending, due = None, 0.0
-
     def train(self):
-        member, round_log, span = self.member, self.member.round_log, self.world.config.span
-        if not round_log.synced or (member.resting and not round_log.backlog and round_log.head.steps <= self.step):
-            return self.catch_up()
-        if round_log.backlog and round_log.backlog[0].key[0] < self.step:
-            entry = round_log.take()
-            own = self.pending[1] if self.pending and self.pending[0] == entry.key else []
-            self.merge(entry, own)
-            return True
-        if self.pending and round_log.head.key >= self.pending[0]:
-            self.pending = None
-        if self.pending and not member.contribution and not member.resting:
-            self.contribution(*self.pending)
-        if member.key is None or (member.pace is None and self.pace):
-            member.pace = self.pace
-            member.reach(member.key or round_log.head.key, member.contribution)
-        behind = round_log.head.steps > self.step
-        if not behind and member.share is None:
-            return False
-        share = 0 if behind or self.step < member.share.skip_to else member.share.samples
-        ends_round = (self.step + 1) % span == 0
-        if self.due + share - 1e-6 > len(self.batches) * self.batch:
-            self.start_batch()
-        elif self.pending and (ends_round or not self.pending[1]):
-            return False
-        elif ends_round:
-            self.pending = (self.step, WORK), self.batches
-            self.contribution(*self.pending)
-            self.step, self.batches, self.due = self.step + 1, [], 0.0
-        else:
-            self.step, self.due = self.step + 1, self.due + share
-        return True
+        pending, due = None, 0.0
+        while True:
+            outcome = pending and (yield from self.run_round(*pending, wait=False))
+            if outcome in (None, RoundStatus.UNDECIDED):
+                outcome = yield from self.participant.standing_quota(self.step, self.pace, self.step)
+            if isinstance(outcome, StandingQuota):
+                quota = 0 if self.step < outcome.skip_to else outcome.samples
+                ends_round = (self.step + 1) % self.world.config.span == 0
+                if due + quota - 1e-6 > len(self.batches) * self.batch:
+                    yield from self.run_batch()
+                elif pending and (ends_round or not pending[1]):
+                    outcome = yield from self.run_round(*pending)
+                elif ends_round:
+                    pending = (self.step, WORK), self.batches
+                    self.step, self.batches, due = self.step + 1, [], 0.0
+                else:
+                    self.step, due = self.step + 1, due + quota
+            if isinstance(outcome, Entry):
+                is_own = pending and pending[0] == outcome.key
+                self.merge(outcome, pending[1] if is_own else [])
+                pending = None if is_own else pending
+            elif outcome is RoundStatus.SKIPPED:
+                pending = None
+            elif outcome is RoundStatus.OUTDATED:
+                yield from self.download()
+                pending, due = None, 0.0
 
-    def begin_at(self, step):
-        super().begin_at(step)
-        self.pending, self.due = None, 0.0
+
+def ignore(*_):
+    pass
 
 
 class World:
@@ -190,7 +194,7 @@ class World:
         self.peers, self.cut = {}, set()
         self.ids = itertools.count()
         self.steps, self.overshoots = {}, 0
-        self._batches = {}
+        self._batches, self._vectors = {}, []
         self._events, self._last_delivery = [], defaultdict(float)
         self._attempts = defaultdict(lambda: SimpleNamespace(started={}, seconds={}, result=None))
 
@@ -229,13 +233,13 @@ class World:
     def connected(self, source, target):
         return source.alive and target.alive and (source.name, target.name) not in self.cut
 
-    def send(self, source, name, message):
+    def send(self, source, name, header, body=b""):
         target = self.peers[name]
         if not target.alive:
             self._deliver(target, source, lambda: source.node.lost(name, self.now))
         elif self.connected(source, target):
-            message = decode(encode(message))
-            self._deliver(source, target, lambda: target.node.receive(source.name, message, self.now))
+            message = decode(header)
+            self._deliver(source, target, lambda: target.node.receive(source.name, message, self.now, body))
 
     def _deliver(self, source, target, action):
         link = source.name, target.name
@@ -267,6 +271,14 @@ class World:
             self.reset_link(self.peers[source], self.peers[target])
             self.reset_link(self.peers[target], self.peers[source])
 
+    def vector_of(self, batches):
+        """A vector is the index of the set of batches that it stands for."""
+        self._vectors.append(batches)
+        return as_bytes(len(self._vectors) - 1)
+
+    def batches_in(self, vector):
+        return NO_BATCHES if vector is None else self._vectors[vector.view(np.int64)[0]]
+
     def start_exchange(self, peer, start):
         attempt = self._attempts[start.attempt]
         attempt.started[peer.name] = start.vector
@@ -278,7 +290,9 @@ class World:
         self.at(self.now + 3 + link_seconds, peer.run, lambda: self._stall(peer, start.attempt, needed))
         attempt.seconds[peer.name] = link_seconds
         if needed <= attempt.started.keys():
-            attempt.result = attempt.result or NO_BATCHES.union(*(attempt.started[name] for name in start.sources))
+            if attempt.result is None:
+                parts = (self.batches_in(attempt.started[name]) for name in start.sources)
+                attempt.result = self.vector_of(NO_BATCHES.union(*parts))
             for name in sorted(attempt.seconds):
                 delay = self.latency * (1 + 4 * self.random.random()) + attempt.seconds.pop(name)
                 self.at(self.now + delay, self._finish, self.peers[name], start.attempt, needed, attempt.result)

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_swarm import SwarmError
-from lightning_swarm.exchange.codecs import CODECS
+from lightning_swarm.exchange.codecs import CODECS, result_bytes
 from lightning_swarm.protocol import messages as m
 from lightning_swarm.protocol.round_log import Entry
 from lightning_swarm.protocol.spec import pack, unpack
-from lightning_swarm.runtime.state_transfer import Download, Snapshot, pack_entries, unpack_entries
+from lightning_swarm.protocol.state_transfer import Download, Snapshot, pack_entries, unpack_entries
 from lightning_swarm.training.state import serialization
 from lightning_swarm.transport.auth.invite import Invite, decode_invite
-from lightning_swarm.transport.stream import BadFrameError
+from lightning_swarm.transport.frames import BadFrameError
 
 HEAD = m.Head("id", "parent", 1, (0, m.WORK), 8)
 REPORT = m.Report(b"t", 8, sums={"x": 1.0}, digests=[1], codec="4bit")
@@ -67,7 +67,7 @@ def test_state(outline):
 @given(damaged(REPLAY.blobs[0]))
 def test_replayed_rounds(outline):
     with contextlib.suppress(BadFrameError):
-        assert len(unpack_entries(Snapshot(HEAD, [blob(outline), *REPLAY.blobs[1:]]))) <= 1
+        assert len(unpack_entries(Snapshot(HEAD, [blob(outline), *REPLAY.blobs[1:]]), result_bytes)) <= 1
 
 
 @given(damaged(pack({"a": "b"})))

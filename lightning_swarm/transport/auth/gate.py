@@ -15,8 +15,9 @@ from lightning_swarm.errors import log, printable
 from lightning_swarm.transport.addresses import is_public, is_valid, split_peer_address
 from lightning_swarm.transport.auth.admission import PROOF_BYTES, Admission
 from lightning_swarm.transport.engine import NETWORK_ERRORS, Daemon, PeerID
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import short_name
-from lightning_swarm.transport.stream import BadFrameError, Stream
+from lightning_swarm.transport.stream import Stream
 
 Handler = Callable[[str, Stream], Awaitable[None]]
 """Gets the caller's identity."""

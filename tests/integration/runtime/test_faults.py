@@ -12,7 +12,7 @@ from lightning_swarm import SwarmError, SwarmTimeoutError
 from lightning_swarm.exchange.all_reduce import AllReduce
 from lightning_swarm.exchange.runner import ExchangeRunner
 from lightning_swarm.protocol.messages import Chunk
-from lightning_swarm.runtime.state_transfer import Uploads
+from lightning_swarm.protocol.state_transfer import Uploads
 from lightning_swarm.transport.endpoint import Endpoint
 from lightning_swarm.transport.seed import seed_node
 from tests.support.harness import (
