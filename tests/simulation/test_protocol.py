@@ -1,6 +1,7 @@
 """The protocol under seeded fault schedules, in memory. `World` checks every applied step as it happens."""
 
 import itertools
+import math
 
 import pytest
 
@@ -94,6 +95,8 @@ def run_schedule(seed, count):
             inject_fault(world)
     world.run(world.random.choice([0, 1, 5]))
     world.heal()
+    if {math.isnan(peer.norm) for peer in world.live if not peer.leaving} == {True}:
+        world.add()  # A round whose updates have all been refused stays open until a healthy member comes.
     for peer in world.live:
         peer.link_seconds, peer.norm = 0.0, 1.0
     furthest = max((peer.total_samples for peer in world.live if not peer.leaving), default=0)
@@ -293,6 +296,20 @@ def test_bad_updates_are_never_merged(victim, norm):
     world.assert_one_swarm()
 
 
+def test_round_without_a_finite_update_waits_for_a_healthy_member():
+    world, peers = swarm_of(2)
+    for peer in peers:
+        peer.norm = math.nan
+    world.run(1)
+    stopped_at = peers[0].step
+    for peer in peers:
+        peer.norm = 1.0
+    world.run(10)
+    assert peers[0].step == stopped_at
+    world.add()
+    world.assert_one_swarm(patience=5)
+
+
 @pytest.mark.parametrize("span", [1, 25])
 def test_overlapping_members_of_uneven_speed_stay_abreast_and_near_the_target(span):
     world = World(0, target=128, latency=0.025, noise=0.1, overlap_from=0, span=span)
@@ -305,3 +322,33 @@ def test_overlapping_members_of_uneven_speed_stay_abreast_and_near_the_target(sp
     assert samples / (peers[0].step - steps) == pytest.approx(128, rel=0.04)
     assert samples > (0.95 if span > 1 else 0.7) * 100 * 16 * 2.75 / batch_seconds
     assert [peer.dropped for peer in peers] == dropped
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("overlap", [{}, {"overlap_from": 0, "span": 3}], ids=["exact", "overlapped"])
+def test_equal_member_keeps_getting_batches_after_noise_far_longer_than_a_batch(seed, overlap):
+    world = World(seed, target=32, latency=0.0002, starting_peers=2, **overlap)
+    steady, disturbed = (world.add(8, 0.0005) for _ in range(2))
+    while steady.step < 30:
+        world.run(0.001)
+    for _ in range(3):
+        disturbed.delays = [world.random.uniform(0.02, 0.04) for _ in range(4)]
+        step, merged = steady.step, disturbed.merged
+        while steady.step < step + 60:
+            world.run(0.001)
+        assert not disturbed.delays
+        assert disturbed.merged - merged > 0.3 * 60 * 32
+
+
+@pytest.mark.parametrize("overlap", [{}, {"overlap_from": 0, "span": 3}], ids=["exact", "overlapped"])
+def test_member_that_is_always_as_slow_as_that_noise_costs_little(overlap):
+    steps = []
+    for extra in ([], [0.04]):
+        world = World(0, target=32, latency=0.0002, **overlap)
+        peers = [world.add(8, seconds) for seconds in [0.002, 0.002, *extra]]
+        world.run(2)
+        assert peers[-1].merged
+        before = peers[0].step
+        world.run(1)
+        steps.append(peers[0].step - before)
+    assert steps[1] >= 0.9 * steps[0]

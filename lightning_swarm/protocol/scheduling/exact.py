@@ -30,6 +30,13 @@ class _ExactState(MemberState):
         report = self.report_for(key)
         return report.samples if report else self.quota
 
+    def gets_spare_batch(self, step_seconds: float, now: float) -> bool:
+        """Return whether it runs a batch in a step that the others can fill sooner without it."""
+        delay = self.batch_seconds - step_seconds - _NEGLIGIBLE_SECONDS
+        affordable = delay <= _SPARE_BATCH_COST * (now - self.last_contributed)
+        # A first batch is often far slower than the rest, so it alone does not rule a member out.
+        return self.batches_seen < 2 or affordable or self.deserves_trial(step_seconds)
+
     def busy_for(self, key: Key, now: float) -> float:
         if self.report_for(key):
             return 0.0
@@ -70,11 +77,11 @@ class ExactScheduler(RoundScheduler[_ExactState]):
         seconds = {name: busy[name] + seconds_for(extra.get(name, 0), member.pace) for name, member in members.items()}
         step_seconds = max(seconds.values())
         for name, member in members.items():
-            if not promised[name] and not extra.get(name):
-                delay = member.batch_seconds - step_seconds - _NEGLIGIBLE_SECONDS
-                # A first batch is often far slower than the rest, so it alone does not rule a member out.
-                if member.batches_seen < 2 or delay <= _SPARE_BATCH_COST * (now - member.last_contributed):
-                    extra[name], seconds[name] = 1, min(member.batch_seconds, step_seconds)
+            if extra.get(name):
+                member.trial_batches = 0
+            elif not promised[name] and member.gets_spare_batch(step_seconds, now):
+                member.trial_batches += member.batch_seconds > step_seconds + _NEGLIGIBLE_SECONDS
+                extra[name], seconds[name] = 1, min(member.batch_seconds, step_seconds)
             if extra.get(name):
                 member.batches_seen += 1
                 self._assign(name, promised[name] + extra[name])

@@ -53,11 +53,14 @@ class OverlappedScheduler(RoundScheduler[_OverlappedState]):
         assumed = min(known, key=lambda pace: pace.samples / pace.seconds, default=Pace(1, 1.0))
         paces = {name: member.pace or assumed for name, member in members.items()}
         samples = self._span * self._config.target_batch_size + self._owed // 2
-        for name, standing_quota in split_samples(
-            samples, paces, {name: member.lag for name, member in members.items()}
-        ).items():
-            # One that has not been timed yet needs a batch for that.
-            self._tell(name, max(standing_quota, members[name].pace is None) / self._span, 0)
+        quotas = split_samples(samples, paces, {name: member.lag for name, member in members.items()})
+        round_seconds = self._round_seconds
+        for name, quota in quotas.items():
+            member = members[name]
+            # One whose pace is unknown or in doubt needs a batch to be timed.
+            trial = not quota and (member.pace is None or member.deserves_trial(round_seconds))
+            member.trial_batches = 0 if quota else member.trial_batches + trial
+            self._tell(name, max(quota, trial) / self._span, 0)
 
     def _begin_step(self, merged_samples: int, now: float) -> None:
         due, full = (

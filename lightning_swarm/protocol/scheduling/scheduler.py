@@ -14,6 +14,8 @@ from lightning_swarm.protocol.screening import judge
 _CATCH_UP_STEPS = 2
 # Below this, lateness is scheduling noise, and not worth a round trip.
 JITTER_SECONDS = 0.05
+# A pace is the median of five batches, so this many outlast a burst of noise and then replace what it measured.
+_TRIAL_BATCHES = 8
 
 
 class MemberState:
@@ -22,6 +24,8 @@ class MemberState:
     excluded = False
     """Left out of the open step."""
     serial = 0
+    trial_batches = 0
+    """The batches in a row that it was given although it looked too slow for them."""
 
     @property
     def pace(self) -> Pace | None:
@@ -30,6 +34,14 @@ class MemberState:
     @property
     def batch_seconds(self) -> float:
         return self.pace.seconds if self.pace else 0.0
+
+    def deserves_trial(self, round_seconds: float) -> bool:
+        """Return whether a member that looks too slow for a round should run a batch all the same.
+
+        Where batches are shorter than the operating system's noise, a few unlucky ones make an equal member look
+        slow, and without further batches its pace would stay so. One that really is slow costs a few delays, once.
+        """
+        return self.trial_batches < _TRIAL_BATCHES and self.batch_seconds - round_seconds < JITTER_SECONDS
 
     def report_for(self, key: Key) -> Report | None:
         return self.status.report if self.status and self.status.key == key else None
