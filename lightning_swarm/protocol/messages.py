@@ -8,7 +8,7 @@ import msgspec
 
 from lightning_swarm.transport.frames import parse
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 VectorType = Literal["float32", "float64", "uint8"]

@@ -10,6 +10,8 @@ from lightning_swarm.errors import SwarmMismatchError, printable
 from lightning_swarm.protocol.messages import PROTOCOL_VERSION
 
 _MAX_PACKED_BYTES = 64 << 20
+# Every version writes this fact first and under this name, so that any two can tell each other apart.
+_VERSION_FACT = "the lightning-swarm protocol"
 
 
 def pack(value: object) -> bytes:
@@ -30,16 +32,15 @@ class Spec:
 
     @property
     def _all_facts(self) -> dict[str, str]:
-        return {"the lightning-swarm protocol": f"version {PROTOCOL_VERSION}", **self.facts}
+        return {_VERSION_FACT: f"version {PROTOCOL_VERSION}", **self.facts}
 
     def encode(self) -> bytes:
         return pack(self._all_facts)
 
     def difference(self, encoded: bytes, where: str) -> str:
-        ours = self._all_facts
-        try:
-            theirs = unpack(encoded, dict[str, str])
-        except SwarmMismatchError:
+        """Describe the first fact in which another peer's spec differs. `where` says where that peer is."""
+        ours, theirs = self._all_facts, _read_facts(encoded)
+        if theirs is None:
             return "it runs another version of lightning-swarm"
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
@@ -48,7 +49,15 @@ class Spec:
         return "the model's tensors are in another order"
 
     def refusal(self, encoded: bytes) -> SwarmMismatchError:
-        return SwarmMismatchError(
-            f"This peer cannot join the swarm: {self.difference(encoded, 'in the swarm')}. "
-            "Use the same model and settings on every peer, or another run_id to train apart."
-        )
+        """Return the error for a peer that cannot join a swarm with the spec `encoded`."""
+        fix = "Use the same model and settings on every peer, or another run_id to train apart."
+        if (_read_facts(encoded) or {}).get(_VERSION_FACT) != self._all_facts[_VERSION_FACT]:
+            fix = "Install one version of lightning-swarm everywhere."
+        return SwarmMismatchError(f"This peer cannot join the swarm: {self.difference(encoded, 'in the swarm')}. {fix}")
+
+
+def _read_facts(encoded: bytes) -> dict[str, str] | None:
+    try:
+        return unpack(encoded, dict[str, str])
+    except SwarmMismatchError:
+        return None
