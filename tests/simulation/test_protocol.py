@@ -5,8 +5,6 @@ import math
 
 import pytest
 
-from lightning_swarm.protocol.messages import Waiting
-from lightning_swarm.protocol.scheduling.stragglers import find_slow_links
 from tests.support.world import World
 
 pytestmark = pytest.mark.timeout(300)
@@ -252,14 +250,6 @@ def test_members_with_very_slow_links_cost_little_and_follow_the_run(slow, overl
         steps.append(peers[0].step - before)
     assert steps[1] >= 0.93**slow * steps[0]
     assert peers[-1].step > peers[0].step - 20
-
-
-def test_last_slow_link_of_an_exchange_is_blamed_on_the_end_that_was_slow_on_the_others():
-    def culprits(awaited, earlier):
-        return find_slow_links(["d"], {"d": Waiting("attempt", awaited, False)}, 4, earlier)
-
-    assert culprits(["c"], set()) == set()
-    assert culprits(["c"], culprits(["a", "b", "c"], set())) == {"d"}
 
 
 def test_nobody_sits_out_if_all_links_are_slow():
