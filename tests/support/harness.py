@@ -265,11 +265,12 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["lightning_swarm.strategy", "torch._dynamo", "pytest"])
 
 
-def _serve(payload, connection, environment):
+def _serve(payload, connection, environment, warning_filters):
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
+    warnings.resetwarnings()
+    warnings.filters.extend(warning_filters)
     try:
         outcome = cloudpickle.loads(payload)()
     except BaseException as error:
@@ -279,9 +280,12 @@ def _serve(payload, connection, environment):
 
 
 class Process:
+    """Calls a function in a child process, under the warning filters of the test that starts it."""
+
     def __init__(self, function, environment=()):
         self._connection, theirs = _context.Pipe(duplex=False)
-        self.process = _context.Process(target=_serve, args=(cloudpickle.dumps(function), theirs, dict(environment)))
+        arguments = cloudpickle.dumps(function), theirs, dict(environment), list(warnings.filters)
+        self.process = _context.Process(target=_serve, args=arguments)
         self.process.start()
         theirs.close()
 
@@ -321,9 +325,6 @@ class Peers:
         def job():
             if after or not is_first:
                 wait_until((after or first_is_up).exists)
-            # Batches far shorter than the scheduler's noise would make a peer look too slow to be given one.
-            model = arguments.setdefault("model", Net())
-            model.pause = model.pause or 0.005
             if prepare:
                 prepare()
             callbacks = [on("on_train_start", lambda *_: first_is_up.touch()), *arguments.pop("callbacks", ())]

@@ -1,13 +1,29 @@
 """Runs a pickled job in every rank that a launcher starts, and stores each rank's outcome beside the job."""
 
 import os
+import pydoc
 import sys
 import warnings
 from pathlib import Path
 
 import cloudpickle
 
-warnings.simplefilter("ignore")
+from tests.support.paths import ROOT
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # pytest depends on it.
+
+
+def use_warning_filters_of_pytest():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    for line in project["tool"]["pytest"]["ini_options"]["filterwarnings"]:
+        action, message, category, module, *_ = [*line.split(":"), "", "", ""]
+        warnings.filterwarnings(action, message, pydoc.locate(category or "Warning"), module)
+
+
+use_warning_filters_of_pytest()
 job = Path(sys.argv[1])
 outcome = None
 try:

@@ -38,7 +38,7 @@ def test_update_of_another_shape_is_left_out(peers):
 
 
 def test_run_that_diverges_on_every_peer_ends_with_the_cause(peers):
-    model = Net(lambda model: torch.optim.SGD(model.parameters(), lr=1000), pause=1e-4)
+    model = Net(lambda model: torch.optim.SGD(model.parameters(), lr=1000))
     with pytest.raises(SwarmError, match="lower the learning rate"):
         peers.train(SWARM, {}, {}, model=model, max_steps=100)
 

@@ -1,6 +1,7 @@
-"""Real processes that are killed, frozen, late or stuck. test_protocol.py covers far more schedules, in memory."""
+"""Real processes that are killed, frozen, late or stuck. tests/simulation has far more schedules, in memory."""
 
 import itertools
+import math
 import os
 import signal
 import time
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from lightning_swarm import SwarmError, SwarmTimeoutError
+from lightning_swarm.errors import log
 from lightning_swarm.exchange.all_reduce import AllReduce
 from lightning_swarm.exchange.runner import ExchangeRunner
 from lightning_swarm.protocol.messages import Chunk
@@ -126,13 +128,12 @@ def test_late_batch_is_dropped_after_matchmaking_time_and_its_peer_replays(peers
     assert_matches_replay([first, late], Net())
 
 
-def swallow_pieces(seconds):
-    """Lose what arrives of the third exchange, for a while, as a link that has gone bad would."""
+def swallow_pieces(exchanges):
+    """Lose all that arrives of so many exchanges, from the third on, as a link that has gone bad would."""
     receive, attempts = ExchangeRunner.receive, {}
 
     async def faulty(self, sender, chunk: Chunk, body):
-        attempts.setdefault(chunk.attempt, time.monotonic())
-        if len(attempts) < 3 or time.monotonic() > list(attempts.values())[2] + seconds:
+        if not 2 <= attempts.setdefault(chunk.attempt, len(attempts)) < 2 + exchanges:
             await receive(self, sender, chunk, body)
 
     ExchangeRunner.receive = faulty
@@ -142,7 +143,7 @@ def swallow_pieces(seconds):
 def test_stalled_exchange_is_retried(peers, option):
     # Without the option, the stall would outlast wait_timeout.
     swarm = SWARM | {option: 0.5, "network": {"wait_timeout": 10}}
-    records = peers.train(swarm, {}, {"prepare": lambda: swallow_pieces(0.2)}, max_steps=6)
+    records = peers.train(swarm, {}, {"prepare": lambda: swallow_pieces(1)}, max_steps=6)
     assert_one_model(*records)
     assert_matches_replay(records, Net())
     assert longest_pause(records[0]) > 0.3
@@ -151,7 +152,7 @@ def test_stalled_exchange_is_retried(peers, option):
 def test_averaging_timeout_ends_a_stalled_step(peers):
     limited = SWARM | {"averaging_timeout": 1, "matchmaking_time": 1, "shutdown_timeout": 0.2}
     first = peers.start(SWARM, together=2, max_steps=6)
-    second = peers.start(limited, together=2, prepare=lambda: swallow_pieces(100), max_steps=6)
+    second = peers.start(limited, together=2, prepare=lambda: swallow_pieces(math.inf), max_steps=6)
     with pytest.raises(SwarmTimeoutError, match="longer than averaging_timeout=1 s"):
         second.result(20)  # Without shutdown_timeout, it would stay for the stalled exchange.
     assert first.result().end == 6
@@ -201,6 +202,15 @@ def test_joiner_goes_on_from_another_donor(peers, tmp_path):
     assert late.stats.samples > 0
 
 
+def touch_when_logged(text, path):
+    def look(record):
+        if text in record.getMessage():
+            path.touch()
+        return True
+
+    return lambda: log.addFilter(look)
+
+
 def test_joiner_waits_for_its_only_donor_to_come_back(peers, tmp_path):
     swarm, common = SWARM | {"network": {"heartbeat_timeout": 1.0}}, {"model": Net(pause=0.02), "max_steps": 40}
     freeze = once(lambda: os.kill(os.getpid(), signal.SIGSTOP))
@@ -211,9 +221,10 @@ def test_joiner_waits_for_its_only_donor_to_come_back(peers, tmp_path):
 
     hold = hold_for_peers(2, 5, tmp_path / "go")
     donor = peers.start(swarm, prepare=freeze_before_the_first_upload, callbacks=[hold], **common)
-    late = peers.start(swarm, after=tmp_path / "go", **common)
-    wait_until(lambda: psutil.Process(donor.process.pid).status() == psutil.STATUS_STOPPED)
-    time.sleep(2.5)
+    noting = touch_when_logged("out of reach", tmp_path / "lost")
+    late = peers.start(swarm, after=tmp_path / "go", prepare=noting, **common)
+    wait_until((tmp_path / "lost").exists)
+    assert psutil.Process(donor.process.pid).status() == psutil.STATUS_STOPPED
     os.kill(donor.process.pid, signal.SIGCONT)
     records = [donor.result(), late.result()]
     assert records[1].said("out of reach")

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-import time
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, SequentialLR
 
 from lightning_swarm import SwarmMismatchError, SwarmTimeoutError
+from lightning_swarm.protocol.state_transfer import Uploads
 from tests.support.addresses import DEAD, read_address, tell_address
 from tests.support.harness import (
     Net,
@@ -173,9 +174,10 @@ def test_min_peers_holds_every_step_back_and_explains_the_wait(monkeypatch):
 
 def test_joiner_of_a_finished_run_gets_its_weights(peers, tmp_path):
     def linger(trainer, module):
+        request, asked = Uploads.request, threading.Event()
+        Uploads.request = lambda *arguments: (request(*arguments), asked.set())
         (tmp_path / "go").touch()
-        wait_until(lambda: trainer.strategy.stats.peers == 2)
-        time.sleep(0.3)
+        wait_until(asked.is_set)
 
     first = peers.start(SWARM, callbacks=[on("on_train_end", linger)], max_steps=4)
     late = peers.start(

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-import time
+import threading
 
 import pytest
 import torch
@@ -33,9 +33,9 @@ class Site:
                 wait_until(invite.exists)
                 os.environ["SWARM_INVITE"] = invite.read_text()
             printed = io.StringIO()
-            share = on("on_train_start", lambda *_: is_first and write(invite, printed.getvalue().split()[-1]))
+            tell = on("on_train_start", lambda *_: is_first and write(invite, printed.getvalue().split()[-1]))
             with contextlib.redirect_stdout(printed):
-                return train(swarm=swarm, callbacks=[share, *callbacks], **{"model": Net(pause=0.01)} | arguments)
+                return train(swarm=swarm, callbacks=[tell, *callbacks], **{"model": Net(pause=0.01)} | arguments)
 
         return self._peers.run(job, SWARM_STARTING_PEERS=str(together))
 
@@ -47,7 +47,7 @@ class Site:
             del os.environ["SWARM_HOST_MADDRS"]
             with running(choose_access(None, None, relay=True)) as (endpoint, _):
                 write(invite, endpoint.invite(None))
-                time.sleep(120)
+                threading.Event().wait()
 
         return self._peers.run(job)
 
@@ -164,8 +164,8 @@ def test_saturated_links_lose_no_member(site):
         records = [each.result() for each in started]
     assert_one_model(*records)
     assert not any(record.said("out of reach") or record.said("sits out") for record in records)
-    gradient_bytes, offers = 4 * len(records[0].weights[0]), sum(len(record.samples) for record in records)
-    assert sum(record.stats.bytes_sent for record in records) > gradient_bytes * (3 * 2 + offers * 2 / 3)
+    gradient_bytes, contributions = 4 * len(records[0].weights[0]), sum(len(record.samples) for record in records)
+    assert sum(record.stats.bytes_sent for record in records) > gradient_bytes * (3 * 2 + contributions * 2 / 3)
 
 
 def test_piece_that_takes_longer_than_the_timeouts_loses_no_member(site):
