@@ -28,6 +28,7 @@ NEEDS = {"stalls-torchft": TORCHFT_PYTHON, "bad-updates": FASHION_MNIST}
 
 
 def measure(name: str, runs: int) -> dict[tuple[str, str], list[float]]:
+    """Run a scenario several times, and return its figures by case and measure."""
     figures = defaultdict(list)
     with ThreadPoolExecutor(SIDE_BY_SIDE.get(name, 1)) as pool:
         for run in pool.map(lambda number: list(SCENARIOS[name](number)), range(runs)):
@@ -37,6 +38,7 @@ def measure(name: str, runs: int) -> dict[tuple[str, str], list[float]]:
 
 
 def main() -> None:
+    """Run the scenarios on the command line, and print their figures."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)} (default: all)")
     parser.add_argument("--runs", type=int, default=3)

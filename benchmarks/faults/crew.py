@@ -52,6 +52,8 @@ def _live(job: Job, host: network.Host, log: Path) -> None:
 
 
 class Peer:
+    """One training process on a host of its own, and the journal that it writes."""
+
     def __init__(self, job: Job, host: network.Host) -> None:
         self.job, self.host = job, host
         self.log = Path(job.journal).with_suffix(".log")
@@ -104,6 +106,8 @@ class Peer:
 
 
 class Crew:
+    """Starts, stops and waits for the peers of one swarm."""
+
     def __init__(self, job: Job, hosts: list[network.Host], folder: Path) -> None:
         self.everyone: list[Peer] = []
         self.peers: list[Peer] = []
@@ -173,6 +177,7 @@ class Crew:
 
 @contextlib.contextmanager
 def crew_for(job: Job, keep_in: Path | None = None) -> Iterator[Crew]:
+    """Set up hosts for a swarm, and kill its peers afterwards. Journals and logs go to `keep_in` if it is given."""
     with network.hosts(PEERS) as hosts, tempfile.TemporaryDirectory() as folder:
         crew = Crew(job, hosts, keep_in or Path(folder))
         try:
@@ -183,6 +188,7 @@ def crew_for(job: Job, keep_in: Path | None = None) -> Iterator[Crew]:
 
 
 def prepare_command(fail: Callable[[str], object]) -> None:
+    """Call `fail` if network namespaces are unavailable, and make signals clean up before they end the command."""
     if not network.is_available():
         fail("this needs root, for network namespaces, and Debian's iproute2 and nftables")
 

@@ -21,6 +21,8 @@ PATIENCE = 4.0
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """The model, data and faults of one peer, and its place in the swarm."""
+
     contender: str = "swarm"
     widths: tuple[int, ...] = (784, 256, 256, 10)
     target: int = 12 * BATCH_SIZE
@@ -80,6 +82,7 @@ class Job:
 
 
 def asked_to_leave() -> threading.Event:
+    """Return an event that SIGTERM sets."""
     asked = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: asked.set())
     return asked

@@ -57,6 +57,7 @@ def _stall(crew: Crew, fault: str, victim_index: int) -> tuple[float, float]:
 
 
 def stalls(contender: str, run: int) -> Figures:
+    """Measure how long the others stall when a member is killed, says goodbye or freezes."""
     victims = {"follower": -1, "coordinator": 0} if contender == "swarm" else {"member": -1}
     with crew_for(Job(contender=contender, sleep=0.05, seed=run)) as crew:
         crew.start(PEERS)
@@ -67,6 +68,7 @@ def stalls(contender: str, run: int) -> Figures:
 
 
 def joining(run: int) -> Figures:
+    """Measure a joiner's download, and the rounds until it contributes."""
     cases = {
         "2.5M parameters, all trained": Job(widths=(784, 1200, 1300, 10), sleep=0.3),
         "10M parameters, last layer trained": Job(
@@ -128,14 +130,16 @@ def _slowdown(job: Job, slower_by: float, mbit: float | None) -> float:
 
 
 def slow_peer(run: int) -> Figures:
+    """Measure what a peer with very slow batches, or a very slow link, costs the others."""
     cases = {"100x slower batches": (100, None), "0.5 Mbit/s link": (1, 0.5)}
     with ThreadPoolExecutor() as pool:
-        shares = pool.map(lambda case: _slowdown(replace(_LIGHT, seed=run), *case), cases.values())
-        for case, share in zip(cases, shares, strict=True):
-            yield case, f"slowdown in its first {_SLOW_SECONDS} s, %", 100 * share
+        slowdowns = pool.map(lambda case: _slowdown(replace(_LIGHT, seed=run), *case), cases.values())
+        for case, slowdown in zip(cases, slowdowns, strict=True):
+            yield case, f"slowdown in its first {_SLOW_SECONDS} s, %", 100 * slowdown
 
 
 def growth_in_peers(run: int) -> Figures:
+    """Measure a member's traffic in swarms of 4, 16 and 64."""
     for count in (4, 16, 64):
         with network.hosts(1) as (host,), ProcessPoolExecutor(1, forkserver) as pool:
             mean, most = pool.submit(bare_members.bytes_a_step, count, host).result()
@@ -144,6 +148,7 @@ def growth_in_peers(run: int) -> Figures:
 
 
 def growth_in_size(run: int) -> Figures:
+    """Measure a step's time for models of 10, 30 and 100 million parameters."""
     for millions, width in {10: 1227, 30: 2170, 100: 4016}.items():
         with crew_for(Job(widths=(784, *[width] * 7, 10), target=2 * BATCH_SIZE, sleep=0, seed=run)) as crew:
             crew.start(2)
@@ -152,6 +157,7 @@ def growth_in_size(run: int) -> Figures:
 
 
 def bad_updates(run: int) -> Figures:
+    """Compare the held-out loss with and without a peer that sends NaN or outsized updates."""
     job, losses = Job(task="mlp", target=6 * BATCH_SIZE, sleep=0.005, steps=300, seed=run), []
     for case, factor in {
         "three honest peers": None,

@@ -20,6 +20,8 @@ _MAX_DIGESTED_VALUES = 1 << 19
 
 
 class Module(LightningModule):
+    """Trains a job's model, and writes each step to its journal."""
+
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job = job
@@ -76,6 +78,7 @@ def _note_downloads(job: Job) -> None:
 
 
 def train(job: Job) -> None:
+    """Run a job as a peer of the swarm."""
     for name in [name for name in os.environ if name.startswith("SWARM_") or name.endswith("INITIAL_PEERS")]:
         del os.environ[name]
     os.environ.update(SWARM_STARTING_PEERS=str(job.together), SWARM_INVITE=job.invite or "")

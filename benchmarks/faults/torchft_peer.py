@@ -40,17 +40,17 @@ if __name__ == "__main__":
         quorum_timeout=timedelta(seconds=job.lifetime),
     )
     optimizer = Optimizer(manager, inner)
-    leaving, share, step = asked_to_leave(), job.target // BATCH_SIZE // PEERS, 0
+    leaving, own_batches, step = asked_to_leave(), job.target // BATCH_SIZE // PEERS, 0
     while not leaving.is_set():
         optimizer.zero_grad()
-        for _ in range(share):
-            (job.loss(net, next(batches)) / share).backward()
+        for _ in range(own_batches):
+            (job.loss(net, next(batches)) / own_batches).backward()
         # Not through its DDP wrapper, whose hook fails an assertion if the step has already met an error.
         gradients = [parameter.grad for parameter in net.parameters()]
         manager.allreduce(flat := parameters_to_vector(gradients)).wait()
         vector_to_parameters(flat, gradients)
         optimizer.step()
         if step != (step := manager.current_step()):
-            job.note("step", step=step, peers=manager.num_participants(), samples=step * share * BATCH_SIZE)
+            job.note("step", step=step, peers=manager.num_participants(), samples=step * own_batches * BATCH_SIZE)
     manager.shutdown(wait=False)
     os._exit(0)

@@ -16,6 +16,7 @@ _SECRETS = (
 
 
 def parse(argv: list[str]) -> dict[str, Any]:
+    """Return the command's name under "command", and its arguments. Exits with status 2 if they are wrong."""
     parser = argparse.ArgumentParser(
         prog="lightning-swarm",
         description="Train one model on many machines.",

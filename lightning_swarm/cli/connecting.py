@@ -15,7 +15,7 @@ from lightning_swarm.transport.thread import NetworkThread
 
 @contextlib.contextmanager
 def checking_options() -> Iterator[None]:
-    """What would stop the strategy's constructor stops a command, in the same words."""
+    """Turn an invalid option's `ValueError` into a `SwarmError`, so that commands use the strategy's words."""
     try:
         yield
     except ValueError as error:
@@ -23,7 +23,7 @@ def checking_options() -> Iterator[None]:
 
 
 def until_stopped() -> contextlib.AbstractContextManager[None]:
-    """For a command whose normal end is Ctrl-C or SIGTERM."""
+    """Treat Ctrl-C and SIGTERM as a command's normal end."""
     return contextlib.suppress(KeyboardInterrupt, SystemExit)
 
 
@@ -31,6 +31,7 @@ def until_stopped() -> contextlib.AbstractContextManager[None]:
 def visiting(
     address: list[str], run_id: str | None, secret_file: str | None, open: bool, connect_timeout: float
 ) -> Iterator[tuple[Visitor, NetworkThread]]:
+    """Connect to a swarm as an observer, through `address` or the invite."""
     with checking_options():
         access = choose_access(LOOPBACK, address, only_given=True, secret_file=secret_file, open=open)
     if not access.initial_peers:
@@ -41,4 +42,5 @@ def visiting(
 
 
 def run_to_visit(run_id: str | None) -> str | None:
+    """Return the run id that was given, or else the invite's."""
     return invite.run_id if run_id is None and (invite := given_invite()) else run_id

@@ -27,6 +27,8 @@ _DOT_BITS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 
 @dataclass(frozen=True)
 class Dashboard:
+    """Renders an overview with rich: a summary, the peers, the loss curve and the latest events."""
+
     run_id: str
     overview: Overview
     fit_height: bool = False

@@ -10,6 +10,7 @@ PEERS = 3
 
 
 def demo() -> int:
+    """Run the demo's peers and print their results. Return 0 if they end with the same weights."""
     print(f"Training a CNN on 8x8 handwritten digits with {PEERS} peers. The last one joins late.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         if status := launch("lightning_swarm.cli.demo_peer", [folder], PEERS, module=True, late_peers=1):

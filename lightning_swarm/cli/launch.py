@@ -22,7 +22,11 @@ _MAX_LINE = 1 << 16
 
 
 def launch(script: str, arguments: Sequence[str], peers: int, *, module: bool, late_peers: int = 0) -> int:
-    """Return the first exit status that is not 0. The first peer has the terminal, and the others' lines are marked."""
+    """Run `peers` copies of a script as one swarm, and return the first exit status that is not 0.
+
+    The first peer has the terminal, and the others' lines are marked. The first step does not wait for the last
+    `late_peers`.
+    """
     processes: list[subprocess.Popen[bytes]] = []
     with contextlib.ExitStack() as stack:
         addresses = [] if given_invite() else stack.enter_context(seed_node())

@@ -14,6 +14,7 @@ _INVITE = re.compile(r"swarm1_[\w-]{40}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `lightning-swarm` command, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if any(map(_INVITE.search, words)):
         return _fail(

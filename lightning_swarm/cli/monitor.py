@@ -24,6 +24,7 @@ _LATE_SECONDS = 3.0
 
 
 def monitor(as_json: bool, once: bool, interval: float, **swarm: Any) -> int:
+    """Show a run until it ends or the user stops, or only once. `swarm` has the arguments of `visiting`."""
     console = Console()
     with until_stopped(), visiting(**swarm) as (visitor, thread):
         first = thread.submit(visitor.overview()).result()

@@ -34,6 +34,7 @@ def check_network(
     open: bool,
     connect_timeout: float,
 ) -> Iterator[Finding]:
+    """Yield findings on the daemon, the initial peers, reachability, the clock, the link and the run."""
     yield (daemon := _check_daemon())
     if daemon.verdict == "FAIL":
         return

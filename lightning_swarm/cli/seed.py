@@ -23,6 +23,7 @@ def seed(
     open: bool,
     connect_timeout: float,
 ) -> int:
+    """Run a seed node until it is stopped."""
     with checking_options():
         access = choose_access(
             host_maddrs,

@@ -7,7 +7,7 @@ STARTING_PEERS_VARIABLE = "SWARM_STARTING_PEERS"
 
 @dataclass(frozen=True, kw_only=True)
 class ProtocolConfig:
-    """Times are in seconds. The user-facing options of the same names document them."""
+    """The protocol's settings, with times in seconds. The user-facing options of the same names document them."""
 
     target_batch_size: int
     min_peers: int = 1
@@ -30,15 +30,17 @@ class ProtocolConfig:
     """No vector or snapshot of this model is larger."""
 
     def overlaps(self, step: int) -> bool:
+        """Return whether members go on training while this step's round is under way."""
         return self.overlap_from is not None and step >= self.overlap_from
 
     @property
     def beat_interval(self) -> float:
+        """The time between two heartbeats."""
         return self.heartbeat_timeout / 4
 
     @property
     def grace(self) -> float:
-        """How long a group waits for a peer that may be about to return or to follow its companions."""
+        """How long a group waits for a peer that may be about to return, or to follow its former group here."""
         return self.heartbeat_timeout / 8
 
     @property

@@ -20,6 +20,11 @@ _REPORT_WAITS_AFTER_SECONDS = 0.05
 
 
 class ExchangeRunner:
+    """Runs one `AllReduce` at a time on the network thread, and watches it for stalls.
+
+    `tell` calls a function with this peer's `Member`, under the peer's lock.
+    """
+
     def __init__(
         self, name: str, links: Links, config: ProtocolConfig, tell: Callable[[Callable[[Member], None]], None]
     ) -> None:
@@ -36,17 +41,20 @@ class ExchangeRunner:
         self._task: asyncio.Task[None] | None = None
 
     def start(self, start: StartExchange) -> None:
+        """Begin this member's part of an exchange."""
         all_reduce = AllReduce(self._name, start, self._send)
         self._current = all_reduce
         self._started = self.last_progress = time.monotonic()
         self._task = asyncio.create_task(self._run(all_reduce))
 
     def abort(self) -> None:
+        """Abandon the exchange under way, if there is one."""
         if self._current:
             self._current.aborted = True
             self._current = None
 
     async def receive(self, sender: str, chunk: Chunk, body: memoryview) -> None:
+        """Pass a piece to its exchange, or keep a copy until its plan arrives."""
         if self._current and self._current.attempt == chunk.attempt:
             self._accept(self._current, sender, chunk, body)
             return
@@ -62,15 +70,18 @@ class ExchangeRunner:
                 early.clear()  # They belong to an abandoned attempt.
 
     def forget(self, peer: str) -> None:
+        """Drop the early pieces and the stream of a member that has left."""
         self._early.pop(peer, None)
         self._links.hang_up(peer, CHANNEL)
 
     def lost(self, peer: str) -> None:
+        """Stall the exchange if it still needs a peer whose stream has closed."""
         self._early.pop(peer, None)
         if self._current and self._current.needs(peer):
             self._stall(self._current, [peer])
 
     def tick(self, now: float) -> None:
+        """Check the timeouts, and tell the coordinator whom a long exchange waits for."""
         all_reduce, config = self._current, self._config
         if all_reduce is None:
             return

@@ -57,6 +57,8 @@ class _Attempt:
 
 
 class Coordinator:
+    """Forms views of the members, plans their rounds, and rests those that hold the others up."""
+
     def __init__(
         self, name: str, config: ProtocolConfig, send: Callable[[str, Message], None], new_id: Callable[[], str]
     ) -> None:
@@ -90,12 +92,14 @@ class Coordinator:
                 self._expected.setdefault(name, deadline)
 
     def drop(self, name: str) -> None:
+        """Remove a peer. If it was a member, the others regroup."""
         self._expected.pop(name, None)
         self._leaving.discard(name)
         if self.heard.pop(name, None) is not None and name in self._members:
             self._must_regroup = True
 
     def receive(self, sender: str, message: Message, now: float) -> None:
+        """Record a message from a member or an applicant. `proceed` acts on it."""
         self.heard[sender] = now
         attempt, scheduler = self._attempt, self._scheduler
         match message:
@@ -122,7 +126,7 @@ class Coordinator:
                 self._blame(sender, message, now)
 
     def tick(self, now: float) -> list[str]:
-        """Return the members that have been silent for too long. They are dropped."""
+        """Send heartbeats and check timeouts. Drop and return the members that have been silent for too long."""
         timeout = self._config.heartbeat_timeout
         silent = [name for name, heard in self.heard.items() if name != self._name and now - heard > timeout]
         for name in silent:
@@ -140,7 +144,7 @@ class Coordinator:
         return silent
 
     def proceed(self, now: float) -> None:
-        """Do whatever has become possible."""
+        """Halt, form the next view or plan the next round, whichever has become possible."""
         if self._attempt.unfinished and not self._must_regroup:
             return
         scheduler = self._scheduler
@@ -173,7 +177,10 @@ class Coordinator:
         self._broadcast(self._members, Halt(self._view))
 
     def _knows_enough(self, positions: dict[str, Position]) -> bool:
-        """A resting member's answer may be stuck behind tensors, and matters only if nobody else has the state."""
+        """Return whether enough members have answered a halt.
+
+        A resting member's answer may be stuck behind tensors, and matters only if nobody else has the state.
+        """
         working = [positions.get(name) for name in self._members if name not in self._resting]
         return len(positions) == len(self._members) or (all(working) and any(each and each.synced for each in working))
 
@@ -259,7 +266,7 @@ class Coordinator:
         return len(scheduler.members) > scheduler.min_peers
 
     def _recall_resting(self, scheduler: RoundScheduler[Any]) -> bool:
-        """A slow member is better than none, if `min_peers` cannot be met without it."""
+        """Take slow members back if `min_peers` cannot be met without them. Return whether there were any."""
         if not self._resting or len(scheduler.members) >= scheduler.min_peers:
             return False
         slow = [name for name, (cause, _) in self._resting.items() if cause in ("slow link", "late")]

@@ -35,12 +35,12 @@ class Contribution:
     vector: Any = None
     """Encoded, if the report names a codec."""
     solo: bool = False
-    """Made by a member that is alone, which has neither measured nor encoded its vector."""
+    """Whether the member was alone, and so skipped encoding its vector and taking its norm."""
 
 
 @dataclass(frozen=True)
 class StartExchange:
-    """A plan, with names in the place of tags."""
+    """Effect: run this member's part of a plan's all-reduce. Members are given by name, not by tag."""
 
     attempt: str
     report: Report
@@ -52,10 +52,12 @@ class StartExchange:
 
 @dataclass(frozen=True)
 class AbortExchange:
-    pass
+    """Effect: abandon the all-reduce under way."""
 
 
 class Member:
+    """Follows one coordinator: reports this peer's status to it, and carries out its quotas and plans."""
+
     def __init__(
         self,
         name: str,
@@ -82,17 +84,21 @@ class Member:
 
     @property
     def resting(self) -> bool:
+        """Whether this member is excluded from rounds for now."""
         view = self.view  # Read once, as the training thread asks without the lock.
         return view is not None and self._name in view.resting
 
     def wanted(self, key: Key) -> int:
+        """Return the samples that the coordinator has asked for in the round `key`, or 0."""
         quota = self.quota
         return quota.samples if quota and key == (quota.step, WORK) else 0
 
     def reach(self, key: Key, contribution: Contribution | None) -> None:
+        """Record that training has arrived at the round `key`, with its contribution if that is ready."""
         self.key, self.contribution = key, contribution
 
     def receive(self, message: Message) -> None:
+        """Handle a message from the coordinator."""
         match message:
             case Halt(view):
                 self.halt()
@@ -113,11 +119,13 @@ class Member:
                 self._begin(message, self.view.active)
 
     def halt(self) -> None:
+        """Abandon the view, and with it the quota and the exchange under way."""
         if self.plan:
             self._act(AbortExchange())
         self.view = self.plan = self.quota = None
 
     def exchanged(self, attempt: str, vector: Any, leftover: Any = None) -> None:
+        """Log the result of a finished exchange, unless that attempt has been abandoned."""
         if self.plan and self.plan.attempt == attempt:
             plan, self.plan = self.plan, None
             if plan.head.id != self.round_log.head.id:
@@ -127,10 +135,12 @@ class Member:
             self._tell_coordinator(Done(attempt))
 
     def tell(self, message: Stalled | Waiting) -> None:
+        """Pass an exchange's trouble on to the coordinator, unless that attempt has been abandoned."""
         if self.plan and self.plan.attempt == message.attempt:
             self._tell_coordinator(message)
 
     def report_changes(self, *, holding: bool) -> None:
+        """Send a `Status` if anything has changed. `holding` asks that no round be closed."""
         if not self.round_log.synced and not self.plan:
             self.key = self.contribution = self.share = None
         if self.view is None or self.resting:

@@ -20,17 +20,17 @@ Key = tuple[int, int]
 """Where a round stands in a run: the number of steps taken before it, and a phase. Rounds happen in key order."""
 
 WORK = 100
-"""The last phase, whose round gathers samples and completes the next step."""
+"""The last phase, whose round sums the members' gradients and completes the next step."""
 
 
 @lru_cache(4096)
 def tag(name: str) -> bytes:
-    """Stands for a member in a plan, of which the coordinator sends one to each member in each round."""
+    """Return a short hash that stands for a member's name. It keeps plans small, as each names every member."""
     return hashlib.blake2b(name.encode(), digest_size=6).digest()
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
-    pass
+    """An immutable value that is encoded as an array of its fields."""
 
 
 class Head(Record, frozen=True):
@@ -43,10 +43,11 @@ class Head(Record, frozen=True):
     samples: Count
     """Samples in all steps so far. Of two histories, the one with more wins."""
     usual_norm: tuple[int, float] = (0, 0.0)
-    """The checksum of the last step's terms, and the largest norm for a sample that was usual under them."""
+    """A checksum of the last step's layout, and the all-time maximum of the median norm per sample under it."""
 
     @property
     def steps(self) -> int:
+        """The optimizer steps that have been taken once this round is applied."""
         return self.key[0] + (self.key[1] == WORK)
 
 
@@ -58,10 +59,10 @@ class Pace(Record, frozen=True):
 
 
 class Report(Record, frozen=True):
-    """What a member brings to a round besides its vector. Merged, it is what the round decided."""
+    """A member's metadata for a round, beside its vector. Merged over the members, it is what the round decided."""
 
     layout_signature: bytes = b""
-    """What the vector means. Reports with different terms are never merged."""
+    """What the vector means. Reports with different signatures are never merged."""
     size: Count = 0
     dtype: VectorType = "float32"
     exclusive: bool = False
@@ -73,18 +74,21 @@ class Report(Record, frozen=True):
     digests: list[int] = []
     """Merged into 1 where members differ and 0 where they agree."""
     note: bytes = b""
-    """Merged by majority, then by seniority."""
+    """Merged by majority. The oldest member breaks a tie."""
     codec: CodecName = "none"
     norm: float = 0.0
-    """The length of the vector. The coordinator judges by it, and reducers hold the member to it."""
+    """The vector's L2 norm. The coordinator screens by it, and reducers check the values against it."""
 
 
 class Message(Record, frozen=True, tag=True):
-    pass
+    """A record that is sent on its own, tagged with its class's name."""
 
 
 class Hello(Message, frozen=True):
-    """Tells a peer whom the sender follows. From a coordinator, it is an invitation to join."""
+    """Tells a peer which coordinator the sender follows. From a coordinator, it is an invitation to join.
+
+    Its encoding must never change: peers of different versions learn from it why they cannot train together.
+    """
 
     coordinator: str
     spec: bytes
@@ -93,6 +97,8 @@ class Hello(Message, frozen=True):
 
 
 class Join(Message, frozen=True):
+    """Asks a coordinator to make the sender a member."""
+
     former_members: list[str]
     """Members of the sender's last group, who are likely to follow."""
 
@@ -105,7 +111,7 @@ class Leave(Message, frozen=True):
 
 
 class Beat(Message, frozen=True):
-    pass
+    """A heartbeat."""
 
 
 class Plan(Message, frozen=True):
@@ -125,10 +131,14 @@ class Plan(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
+    """Tells the coordinator that the sender holds the whole result of an exchange."""
+
     attempt: str
 
 
 class Stalled(Message, frozen=True):
+    """Tells the coordinator that an exchange cannot finish, and whom the sender suspects."""
+
     attempt: str
     suspects: list[str]
     lied: bool = False
@@ -142,6 +152,7 @@ class Waiting(Message, frozen=True):
     peers: list[str]
     """Empty if they are many."""
     for_parts: bool
+    """Whether it waits as a reducer for inputs, and not for results."""
 
 
 class Halt(Message, frozen=True):
@@ -151,14 +162,18 @@ class Halt(Message, frozen=True):
 
 
 class Position(Message, frozen=True):
+    """Answers a `Halt` with the last round that the member has."""
+
     view: str
     head: Head
     synced: bool
     held: Plan | None
-    """The plan of `head`, if the member can hand its result on."""
+    """The plan of `head`, if the member still has its result and can resend it."""
 
 
 class View(Message, frozen=True):
+    """Announces the members, and the history that they go on from. Holds until the next `Halt`."""
+
     id: str
     members: list[str]
     head: Head | None
@@ -170,6 +185,7 @@ class View(Message, frozen=True):
 
     @property
     def active(self) -> list[str]:
+        """The members that take part in rounds."""
         return [name for name in self.members if name not in self.resting]
 
 
@@ -195,11 +211,11 @@ class Quota(Message, frozen=True):
     step: int
     samples: Count
     other_signature: bytes | None = None
-    """The swarm's terms, if the member's report was left out because it has others."""
+    """The swarm's layout signature, if the member's report was left out for having another."""
 
 
 class StandingQuota(Message, frozen=True):
-    """Takes the place of quotas where members go on while a round is under way."""
+    """A member's samples in every step until further notice. Replaces `Quota` where rounds overlap training."""
 
     samples: Annotated[float, msgspec.Meta(ge=0, le=2**62)]
     """In each step."""
@@ -216,6 +232,8 @@ class Chunk(Message, frozen=True):
 
 
 class StateRequest(Message, frozen=True):
+    """Asks a member for a snapshot of its training state, from round `min_index` or later."""
+
     id: int
     min_index: Count
     have: list[bytes]
@@ -231,10 +249,14 @@ class ReplayRequest(Message, frozen=True):
 
 
 class StateCancel(Message, frozen=True):
+    """Withdraws a request for the state or a replay."""
+
     id: int
 
 
 class StateOffer(Message, frozen=True):
+    """Answers a request for the state or a replay with the sizes of the blobs that follow."""
+
     id: int
     head: Head | None
     """None if the peer has no state to give."""
@@ -242,6 +264,8 @@ class StateOffer(Message, frozen=True):
 
 
 class StateChunk(Message, frozen=True):
+    """Heads a piece of those blobs."""
+
     id: int
 
 
@@ -254,4 +278,5 @@ encode = msgspec.msgpack.encode
 
 
 def decode(header: bytes | memoryview) -> Message:
+    """Parse a frame's header, or raise `BadFrameError`."""
     return parse(_decoder, header)

@@ -1,6 +1,6 @@
 """One peer's protocol, as a state machine with no I/O and no clock: it takes events and leaves effects in `outbox`.
 
-The node decides whom to follow, by one rule: the most senior peer that it knows to be alive. Starting a swarm,
+The node decides whom to follow, by one rule: the oldest peer that it knows to be alive. Starting a swarm,
 joining one, replacing a coordinator and healing a partition are all cases of that rule.
 """
 
@@ -42,35 +42,45 @@ _MISSING_SECONDS = 120.0
 
 @dataclass(frozen=True)
 class Send:
+    """Effect: send a message to another peer."""
+
     to: str
     message: Message
 
 
 @dataclass(frozen=True)
 class Arrived:
+    """Effect: a peer has become a member."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Departed:
+    """Effect: a peer is no longer a member."""
+
     name: str
     said_goodbye: bool
 
 
 @dataclass(frozen=True)
 class Silent:
+    """Effect: a peer has missed its heartbeats, so its connection should be closed."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Rested:
+    """Effect: a member has been excluded from rounds for a while."""
+
     name: str
     cause: RestCause
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """Another peer of this run has another spec."""
+    """Effect: another peer of this run has another version, model or settings."""
 
     name: str
     spec: bytes
@@ -82,6 +92,11 @@ Effect = Send | StartExchange | AbortExchange | Upload | Arrived | Departed | Si
 
 
 class Node:
+    """Elects the coordinator, tracks the members, and routes messages to this peer's `Member` and `Coordinator`.
+
+    `steps` and `samples` say how far this peer's own state has been trained. Every event brings the time with it.
+    """
+
     def __init__(self, name: str, spec: bytes, config: ProtocolConfig, steps: int, samples: int, now: float) -> None:
         self.name = name
         self.outbox: list[Effect] = []
@@ -92,6 +107,7 @@ class Node:
         self.absent: dict[str, float] = {}
         """When members left without a goodbye. They may be on the other side of a partition."""
         self.settled = False
+        """Whether this node has been in a view, if only of itself."""
         self.released = False
         """Whether this node has said goodbye, and nobody needs it any longer."""
         self._spec = spec
@@ -101,6 +117,7 @@ class Node:
         self._candidates: set[str] = set()
         self._goodbyes: set[str] = set()
         self._role: Coordinator | None = None
+        """Exists while this node is the coordinator."""
         self._leaving = False
         self._starting_peers = config.starting_peers
         self._unanswered: set[str] | None = None
@@ -128,9 +145,11 @@ class Node:
 
     @property
     def awaits_reunion(self) -> bool:
+        """Whether this node holds rounds back, in the hope that the members it has lost return."""
         return self._now < self._reunion[2]
 
     def await_reunion(self, members: int, now: float) -> None:
+        """Hold rounds back until so many of the present members are together again, or the time for it is up."""
         self._reunion = members, {*self.members}, now + self._config.reunion
 
     def start(self, peers: Iterable[str], now: float) -> None:
@@ -152,6 +171,7 @@ class Node:
         self._tell_coordinator(Join([]))
 
     def leave(self) -> None:
+        """Say goodbye. `released` is set once the exchange under way no longer needs this node."""
         self._leaving = True
         for name in sorted({*self.members} - {self.name} | {self.coordinator}):
             self._send(name, Leave(finishing=True))
@@ -176,14 +196,14 @@ class Node:
                 self.update(now)
 
     def heard_from(self, sender: str, now: float) -> None:
-        """Tensor bytes prove life too, which matters when they crowd heartbeats out of a slow link."""
+        """Count other traffic as a heartbeat, as tensors can crowd heartbeats out of a slow link."""
         if sender == self.coordinator:
             self._coordinator_heard = now
         if self._role and sender in self._role.heard:
             self._role.heard[sender] = now
 
     def lost(self, name: str, now: float) -> None:
-        """A stream to or from a peer has closed, or could not be opened."""
+        """Handle a stream to or from a peer that has closed, or could not be opened."""
         self._now = now
         self.transfers.lost(name)
         was_with_us = name == self.coordinator or (self._role is not None and name in self._role.heard)
@@ -193,6 +213,7 @@ class Node:
         self.update(now)
 
     def tick(self, now: float) -> None:
+        """Send heartbeats and check timeouts. Call this several times in each `beat_interval`."""
         self._now, pause, self._last_tick = now, now - self._last_tick, now
         self.transfers.tick(now)
         if pause > self._config.beat_interval:  # This process was not running, so the silence was its own.
@@ -242,7 +263,7 @@ class Node:
         elif role and (sender in role.heard or isinstance(message, Join)):
             role.receive(sender, message, self._now)
         elif isinstance(message, Beat | Join | Halt) and sender != self.name:
-            self._hello(sender, wants_reply=True)  # It has the wrong idea of who follows whom.
+            self._hello(sender, wants_reply=True)  # It is mistaken about who coordinates.
 
     def _greeted(self, sender: str, hello: Hello) -> None:
         if self._leaving:
@@ -270,7 +291,7 @@ class Node:
         return [name for name, since in self.absent.items() if self._now < since + _MISSING_SECONDS]
 
     def _replace_silent_coordinator(self) -> None:
-        """Calls all its possible successors at once. In a partition, each in turn would take a timeout to fail."""
+        """Call all possible successors at once. In a partition, each in turn would take a timeout to fail."""
         silent = self.coordinator
         self.outbox.append(Silent(silent))
         self._candidates -= self._unanswered or set()

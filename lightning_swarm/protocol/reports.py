@@ -11,13 +11,13 @@ from lightning_swarm.protocol.messages import Report
 
 
 def merge_key(report: Report) -> tuple[object, ...]:
-    """Reports can be merged if their forms are equal."""
+    """Return what two reports must agree on to be merged."""
     vector = report.size, report.dtype, report.exclusive, report.codec
     return report.layout_signature, vector, len(report.flags), len(report.digests)
 
 
 def majority_report(reports: Mapping[str, Report], previous_signature: bytes | None) -> Report:
-    """A report of the form that most members have. In a tie, those who changed nothing win, then the most senior."""
+    """Return a report with the most common merge key. Ties go to an unchanged layout, then to the oldest member."""
     voters = _voters(reports)
     votes = Counter(map(merge_key, voters.values()))
     return max(
@@ -44,6 +44,7 @@ def merge(reports: Mapping[str, Report]) -> tuple[Report, list[str]]:
 
 
 def add_sums(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Add dictionaries of numbers, key by key."""
     sums: dict[str, float] = {}
     for part in parts:
         for name, value in part.items():
@@ -52,6 +53,6 @@ def add_sums(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _voters(reports: Mapping[str, Report]) -> dict[str, Report]:
-    """The members that ran a batch, or all if the round is not about batches, by seniority."""
+    """The members that ran a batch, or all if the round is not about batches, oldest first."""
     ordered = dict(sorted(reports.items()))
     return {name: report for name, report in ordered.items() if report.samples} or ordered

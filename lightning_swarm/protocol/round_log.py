@@ -21,7 +21,7 @@ class Entry:
 
     plan: Plan
     vector: Any
-    """The bytes of the result. None if the round has none, or if this member's own solo offer is the result."""
+    """The bytes of the result. None if the round has none, or if this member's own solo contribution is the result."""
     leftover: Any = None
     """Where the slice that this member reduced begins, and what the codec left out of it."""
 
@@ -31,41 +31,50 @@ class Entry:
 
     @property
     def cost(self) -> int:
+        """The bytes of memory that it is counted as."""
         return _ENTRY_OVERHEAD_BYTES + getattr(self.vector, "nbytes", 0)
 
 
 class RoundLog:
-    """The network appends entries, and training takes them in order, however far behind it is."""
+    """Queues decided rounds for training, and keeps recent ones for other members to replay.
+
+    The network appends entries, and training takes them in order, however far behind it is. `head` is the last round
+    appended, and `applied` the last one taken.
+    """
 
     def __init__(self, head: Head) -> None:
         self.restart(head, synced=True)
 
     def restart(self, head: Head, *, synced: bool) -> None:
+        """Drop all entries, and go on from `head`."""
         self.head = head
         self.applied = head
         self.synced = synced
         """Whether the training state is the one that `applied` names."""
         self.replay_from: Head | None = None
-        """If not, the one that it is, as long as replaying from there is worth a try."""
+        """If not, the round that the training state is at, as long as a replay from there is worth trying."""
         self.backlog: deque[Entry] = deque()
         self._recent: deque[Entry] = deque()
         self._vectors = self._bytes = self._recent_bytes = 0
 
     def fall_behind(self, head: Head) -> None:
-        """The swarm has gone on to `head` without this member."""
+        """Skip to `head`, which the swarm has reached without this member."""
         own = self.applied if self.synced else self.replay_from
         self.restart(head, synced=False)
         self.replay_from = own if own and 0 < own.index < head.index else None
 
     def give_up(self) -> None:
+        """Mark the training state as one that only a download can repair."""
         self.synced, self.replay_from = False, None
 
     @property
     def last(self) -> Entry | None:
+        """The latest round, if it is still kept."""
         return self._recent[-1] if self._recent else None
 
     @property
     def held(self) -> Plan | None:
+        """The plan of that round."""
         return self.last.plan if self.last else None
 
     @property
@@ -74,6 +83,7 @@ class RoundLog:
         return min(self._bytes / MAX_BACKLOG_BYTES, self._vectors / MIN_BACKLOG_VECTORS)
 
     def append(self, entry: Entry, leftover: Any = None) -> None:
+        """Add the next round. If the backlog overflows, it is dropped, and the member has to download."""
         assert entry.plan.head.parent == self.head.id
         self.backlog.append(replace(entry, leftover=leftover) if leftover else entry)
         self._count(entry, 1)
@@ -88,17 +98,19 @@ class RoundLog:
             self._recent_bytes += entry.cost
 
     def make_room(self) -> None:
+        """Forget the oldest rounds that are kept for replay, down to the limit."""
         while self._recent_bytes > MAX_RECENT_BYTES:
             self._recent_bytes -= self._recent.popleft().cost
 
     def take(self) -> Entry:
+        """Remove and return the oldest round that training has not applied."""
         entry = self.backlog.popleft()
         self._count(entry, -1)
         self.applied = entry.plan.head
         return entry
 
     def between(self, since: str, until: str | None) -> list[Entry] | None:
-        """The rounds after one head, up to another or the latest. None if they are not all here."""
+        """Return the rounds after one head, up to another or the latest. None if they are not all here."""
         heads = [*(entry.plan.head.parent for entry in self._recent), self.head.id]
         until = until or self.head.id
         if since not in heads or until not in heads[heads.index(since) :]:
@@ -106,7 +118,7 @@ class RoundLog:
         return list(itertools.islice(self._recent, heads.index(since), heads.index(until)))
 
     def splice(self, entries: list[Entry]) -> bool:
-        """Take missed rounds, which lead on from `head`, or from `replay_from` to `applied`. False if they do not."""
+        """Insert missed rounds after `head`, or between `replay_from` and `applied`. False if they do not fit."""
         start = self.head if self.synced else self.replay_from
         heads = [start.id if start else None, *(entry.plan.head.id for entry in entries)]
         if start is None or heads[:-1] != [entry.plan.head.parent for entry in entries]:

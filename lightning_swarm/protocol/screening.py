@@ -1,4 +1,4 @@
-"""Which contributions to a round cannot come from healthy training. All others pass unchanged."""
+"""Finds the contributions to a round that cannot come from healthy training. All others pass unchanged."""
 
 import math
 import zlib
@@ -7,14 +7,14 @@ from statistics import median_low
 
 from lightning_swarm.protocol.messages import Head, Refusal, Report
 
-# The measure is the largest that was ever usual, and not the usual of late: near convergence, one hard sample can
-# have a gradient thousands of times that of its neighbours.
+# Norms are compared with the all-time maximum of the median, and not with a recent median: near convergence, one hard
+# sample can have a gradient thousands of times that of its neighbours.
 OUTSIZED_FACTOR = 50.0
 ABSURD_FACTOR = 64
 
 
 def usual_norm(reports: Mapping[str, Report], head: Head) -> tuple[int, float]:
-    """What `Head.usual_norm` becomes with these reports."""
+    """Return the value of `Head.usual_norm` after a round with these reports."""
     workers = [report for report in reports.values() if report.samples and math.isfinite(report.norm)]
     if not workers:
         return head.usual_norm
@@ -25,7 +25,10 @@ def usual_norm(reports: Mapping[str, Report], head: Head) -> tuple[int, float]:
 
 
 def judge(reports: Mapping[str, Report], head: Head, target: int, span: int = 1) -> dict[str, Refusal]:
-    """The round covers `span` steps of `target` samples. The reports have one form."""
+    """Return the members whose updates must be left out, each with the reason.
+
+    The round covers `span` steps of `target` samples. The reports have one merge key.
+    """
     refused: dict[str, Refusal] = {
         name: "not finite" for name, each in reports.items() if not 0 <= each.norm < math.inf
     }

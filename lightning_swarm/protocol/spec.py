@@ -15,11 +15,12 @@ _VERSION_FACT = "the lightning-swarm protocol"
 
 
 def pack(value: object) -> bytes:
-    """Write a description compactly."""
+    """Encode and compress plain data."""
     return zlib.compress(msgspec.msgpack.encode(value))
 
 
 def unpack(data: bytes, kind: Any) -> Any:
+    """Decode what another peer has packed as the type `kind`, or raise `SwarmMismatchError`."""
     try:
         return msgspec.msgpack.decode(zlib.decompressobj().decompress(data, _MAX_PACKED_BYTES), type=kind)
     except (zlib.error, msgspec.DecodeError, UnicodeDecodeError):
@@ -28,6 +29,8 @@ def unpack(data: bytes, kind: Any) -> Any:
 
 @dataclass(frozen=True)
 class Spec:
+    """The facts about the model and the settings that all members must agree on, by name."""
+
     facts: dict[str, str]
 
     @property
@@ -35,6 +38,7 @@ class Spec:
         return {_VERSION_FACT: f"version {PROTOCOL_VERSION}", **self.facts}
 
     def encode(self) -> bytes:
+        """Pack the facts and the protocol's version. Peers are compatible if these bytes are equal."""
         return pack(self._all_facts)
 
     def difference(self, encoded: bytes, where: str) -> str:

@@ -1,4 +1,4 @@
-"""Handing a snapshot of the training state, or the rounds that it missed, to a peer that is behind."""
+"""Sending a snapshot of the training state, or the rounds that it missed, to a peer that is behind. Does no I/O."""
 
 import itertools
 import math
@@ -33,6 +33,8 @@ _plans = msgspec.msgpack.Decoder(list[Plan])
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The training state after the round `head`, or the packed rounds that lead up to it."""
+
     head: Head
     blobs: list[np.ndarray]
     """Arrays of bytes."""
@@ -48,11 +50,13 @@ class Upload:
 
 
 def pack_entries(entries: list[Entry], head: Head) -> Snapshot:
+    """Pack rounds for a replay: one blob of plans, and then one for each result."""
     plans = np.frombuffer(encode([entry.plan for entry in entries]), np.uint8)
     return Snapshot(head, [plans, *(entry.vector for entry in entries if entry.plan.report.size)])
 
 
 def unpack_entries(snapshot: Snapshot, result_bytes: Callable[[Report], int]) -> list[Entry]:
+    """Reverse `pack_entries`, or raise `BadFrameError`."""
     plans: list[Plan] = parse(_plans, snapshot.blobs[0].data if snapshot.blobs else b"")
     if [result_bytes(plan.report) for plan in plans if plan.report.size] != [each.size for each in snapshot.blobs[1:]]:
         raise BadFrameError("results that do not fit their rounds")
@@ -61,7 +65,7 @@ def unpack_entries(snapshot: Snapshot, result_bytes: Callable[[Report], int]) ->
 
 
 class Uploads:
-    """The donor's side. Requests wait here until training reaches a point where its state can be copied."""
+    """Holds a donor's requests until training reaches a point where its state can be copied."""
 
     def __init__(self) -> None:
         self.requests: dict[str, StateRequest] = {}
@@ -69,14 +73,17 @@ class Uploads:
         self._last_snapshot: dict[str, float] = {}
 
     def request(self, peer: str, request: StateRequest) -> None:
+        """Queue a request, unless it repeats the one that is being answered."""
         if self.sending.get(peer) != request.id:
             self.requests[peer] = request
 
     def cancel(self, peer: str) -> None:
+        """Forget a peer's request, and stop sending to it."""
         self.requests.pop(peer, None)
         self.sending.pop(peer, None)
 
     def take_due(self, applied: Head, now: float) -> dict[str, StateRequest]:
+        """Remove and return the requests that the state after `applied` answers, at a limited rate per peer."""
         recent = {peer: then for peer, then in self._last_snapshot.items() if now < then + MIN_SNAPSHOT_INTERVAL}
         due = {
             peer: request
@@ -89,6 +96,7 @@ class Uploads:
         return due
 
     def frames(self, peer: str, request_id: int, snapshot: Snapshot) -> Iterator[Frame]:
+        """Yield a snapshot's frames, until the request is cancelled or replaced."""
         yield encode(StateOffer(request_id, snapshot.head, [blob.size for blob in snapshot.blobs])), b""
         header = encode(StateChunk(request_id))
         for piece in pieces_of(snapshot.blobs):
@@ -98,7 +106,7 @@ class Uploads:
 
 
 class Download:
-    """The receiver's side. Asks one member after another, and starts again with the next if its donor fails."""
+    """Fetches one snapshot. Asks one member after another, and starts again with the next if its donor fails."""
 
     def __init__(
         self,
@@ -123,6 +131,7 @@ class Download:
         self._next_ask = not_before
 
     def restart(self) -> None:
+        """Discard what has arrived, and ask again under a new request id."""
         self.cancel()
         self._id = next(self._ids)
         self._next_ask = 0.0
@@ -130,11 +139,13 @@ class Download:
         self.received = self.total = 0
 
     def cancel(self, keep: str | None = None) -> None:
+        """Withdraw the request from every member that was asked, except `keep`."""
         for peer in self._asked - {keep}:
             self._send(peer, StateCancel(self._id))
         self._asked &= {keep}
 
     def tick(self, donors: Sequence[str], silence_limit: float, now: float) -> None:
+        """Drop a donor that is gone or silent, and ask the next one when that is due."""
         if self.snapshot:
             return
         if self.donor and (self.donor not in donors or now - self.last_progress > silence_limit):
@@ -146,10 +157,12 @@ class Download:
             self._send(donor, self._request(self._id))
 
     def lost(self, peer: str) -> None:
+        """Start again if `peer` was still sending."""
         if peer == self.donor and not self.snapshot:
             self.restart()
 
     def receive(self, sender: str, message: StateOffer | StateChunk, body: bytes | memoryview, now: float) -> None:
+        """Take a donor's answer or its next piece. Sets `snapshot` once all pieces are here."""
         if message.id != self._id or sender not in self._asked or self.snapshot:
             return
         if isinstance(message, StateOffer):
@@ -238,4 +251,5 @@ class Transfers:
 
 
 def pieces_of(blobs: Iterable[np.ndarray], size: int = _PIECE_BYTES) -> Iterator[np.ndarray]:
+    """Yield views of the blobs, of at most `size` bytes each."""
     return (blob[start : start + size] for blob in blobs for start in range(0, blob.size, size))

@@ -50,7 +50,7 @@ class SwarmClient:
         self._peer: Peer | None = None
 
     def connect(self, run_id: str, spec: Spec, steps: int, samples: int, avoid: Collection[str] = ()) -> None:
-        """Become a member, of a swarm without the peers in `avoid`.
+        """Start the network thread, and become a member of a swarm without the peers in `avoid`.
 
         `steps` and `samples` say how far this peer's own state has been trained.
         """
@@ -87,6 +87,7 @@ class SwarmClient:
 
     @property
     def peer(self) -> Peer:
+        """The network thread's side. Exists once `connected`."""
         assert self._peer is not None
         return self._peer
 
@@ -96,6 +97,7 @@ class SwarmClient:
 
     @property
     def members(self) -> list[str]:
+        """The members' names, the coordinator first."""
         return self.peer.node.members
 
     @property

@@ -15,19 +15,23 @@ from lightning_swarm.transport.names import identity_of, is_client, is_name
 from lightning_swarm.transport.reception import MAX_LISTED_PEERS, Contact, PeerListing
 
 _MAX_LOOK_INTERVAL = 10.0
-# An initial peer that knows the run has named its members, and the DHT could only add stragglers.
+# An initial peer that knows the run has named its members, and the DHT could add only a few more.
 _DHT_GRACE_SECONDS = 0.5
 
 
 class Directory:
+    """Registers this peer under a run id, and lists the run's other peers. Without a `contact`, it only looks."""
+
     def __init__(self, endpoint: Endpoint, run_id: str, contact: Contact | None) -> None:
-        """Without a card, this peer only looks."""
         self._endpoint = endpoint
         self._run_id = ascii(run_id)
         self._contact = contact
 
     async def enter(self) -> list[str]:
-        """Signing in before looking means that of two peers that start together, at least one finds the other."""
+        """Register, and return the peers to greet.
+
+        Registering before looking means that of two peers that start together, at least one finds the other.
+        """
         in_dht = asyncio.create_task(self._publish_and_look())
         listing = await self._register(self._contact)
         await asyncio.wait([in_dht], timeout=_DHT_GRACE_SECONDS if listing else None)
@@ -41,6 +45,7 @@ class Directory:
         return [name for name in peers if not is_client(name)] or peers
 
     async def watch(self, wanted: Callable[[], bool]) -> AsyncIterator[list[str]]:
+        """Keep this peer registered, and yield the run's peers now and then while `wanted` holds."""
         interval, published = 0.5, time.monotonic()
         while True:
             await asyncio.sleep(interval)
@@ -53,16 +58,17 @@ class Directory:
                 yield await self.find()
 
     async def find(self) -> list[str]:
+        """Return the peers that an initial peer or the DHT knows of."""
         listing, found = await asyncio.gather(self._register(self._contact), self._look())
         return self._note([*(listing.contacts if listing else ()), *found])
 
     async def introductions(self) -> list[str]:
-        """Those whom an initial peer names. That is quicker than `find`, which may wait for departed peers."""
+        """Return the peers that an initial peer lists. Quicker than `find`, which may wait for departed peers."""
         listing = await self._register(self._contact)
         return self._note(listing.contacts if listing else [])
 
     async def runs(self) -> list[str]:
-        """The run ids that an initial peer knows of."""
+        """Return the run ids that an initial peer knows of."""
         listing = await self._register(self._contact)
         # They travel as `ascii` writes them.
         return [
@@ -70,6 +76,7 @@ class Directory:
         ]
 
     async def withdraw(self) -> None:
+        """Remove this peer's registration, as far as half a second allows."""
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(self._publish(None), self._register(None)), 0.5)
 

@@ -1,4 +1,4 @@
-"""Looking at a run from outside. `visits.py` is the members' side."""
+"""Reading a run from outside, as `monitor`, `pull` and `doctor` do. `observer_service.py` is the members' side."""
 
 import asyncio
 import contextlib
@@ -27,15 +27,19 @@ _RETRY_SECONDS = 0.5
 
 
 class Visitor:
+    """Asks a run's members for an overview or a snapshot, without becoming a member.
+
+    Without a `run_id`, it observes the one run that the initial peers know of.
+    """
+
     def __init__(self, endpoint: Endpoint, run_id: str | None, patience: float) -> None:
-        """Without a `run_id`, it visits the one run that the initial peers know of."""
         self.run_id = run_id
         self._endpoint = endpoint
         self._patience = patience
         self._members: list[str] = []
 
     async def overview(self) -> Overview:
-        """From the oldest member that answers, which remembers the most."""
+        """Return the overview of the oldest member that answers, which remembers the most."""
 
         async def insist() -> Overview:
             while not (overview := await self._ask_any(self._members) or await self._search()):
@@ -56,6 +60,7 @@ class Visitor:
         return overview
 
     async def ask(self, name: str) -> Overview | None:
+        """Return one member's overview, made safe to print. None if it does not answer."""
         try:
             async with self._endpoint.gate.call(identity_of(name), OVERVIEW) as stream:
                 overview: Overview = await asyncio.wait_for(stream.receive(Overview), OPEN_SECONDS)

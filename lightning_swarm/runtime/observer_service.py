@@ -1,4 +1,4 @@
-"""What a member does for a visitor, which holds the secret but is no member: no round ever knows of it."""
+"""What a member does for an observer, which holds the secret but takes no part in rounds."""
 
 import asyncio
 import time
@@ -18,14 +18,14 @@ from lightning_swarm.transport.reception import answer
 from lightning_swarm.transport.stream import Stream
 
 OVERVIEW, SNAPSHOT = "overview", "snapshot"
-OBSERVER = "a visitor"
-"""Stands for a name among the uploads."""
+OBSERVER = "an observer"
+"""Takes the place of a member's name in `Uploads`."""
 
 MAX_OVERVIEWS_A_SECOND = 20
 PIECE_BYTES = 1 << 17
 TURN_SECONDS = 60.0
 """The longest that either side waits for the other."""
-# All that an exchange can find ahead of it on the link, and the speed to which it slows a visitor's download.
+# The most of an observer's download that is in flight, and its speed while an exchange needs the link.
 _WINDOW_BYTES = 1 << 19
 _BYTES_A_SECOND_IN_EXCHANGE = 1 << 18
 _PIECE_OVERHEAD_BYTES = 1 << 10
@@ -33,26 +33,29 @@ _POLL_SECONDS = 0.005
 
 
 class ObserverService:
+    """Serves overviews and snapshots to observers. `overview` is called with the lock."""
+
     def __init__(self, lock: Condition, member: Member, uploads: Uploads, overview: Callable[[], Overview]) -> None:
-        """`overview` is called with the lock."""
         self._lock = lock
         self._member = member
         self._uploads = uploads
         self._overview = overview
         self._latest: tuple[float, Overview] | None = None
         self._inbox: asyncio.Queue[Snapshot] | None = None
-        """Exists while a visitor downloads, which one at a time may."""
+        """Exists while an observer downloads. Only one may at a time."""
 
     async def open(self, gate: Gate) -> None:
+        """Start answering observers."""
         await gate.serve(OVERVIEW, self._show)
         await gate.serve(SNAPSHOT, self._upload)
 
     def deliver(self, snapshot: Snapshot) -> None:
+        """Hand a captured snapshot to the observer that waits for it."""
         if self._inbox and self._inbox.empty():
             self._inbox.put_nowait(snapshot)
 
     async def _show(self, identity: str, stream: Stream) -> None:
-        """However many visitors ask, the training thread is kept from the lock only so often."""
+        """Send a cached overview, so that many observers cannot keep the training thread from the lock."""
         now = time.monotonic()
         if self._latest is None or now > self._latest[0] + 1 / MAX_OVERVIEWS_A_SECOND:
             with self._lock:
@@ -74,7 +77,7 @@ class ObserverService:
                 self._uploads.cancel(OBSERVER)
 
     async def _send_offer(self, stream: Stream, inbox: "asyncio.Queue[Snapshot]") -> list[np.ndarray]:
-        """Send the sizes and the first blob, which describes the others. Return those that the visitor then wants."""
+        """Send the sizes and the first blob, which describes the others. Return those that the observer asks for."""
         copied, gone = asyncio.create_task(inbox.get()), asyncio.create_task(stream.read(0))
         try:
             await asyncio.wait([copied, gone], timeout=TURN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -93,7 +96,7 @@ class ObserverService:
         return [blobs[position] for position in sorted(wanted)]
 
     async def _send(self, stream: Stream, blobs: Iterable[np.ndarray]) -> None:
-        """The visitor confirms each piece, so that few are ever under way, and exchanges keep the link."""
+        """Send blobs with few unconfirmed pieces in flight, so that exchanges keep the link."""
         under_way: deque[int] = deque()
 
         async def drain(down_to: int) -> None:

@@ -47,7 +47,11 @@ _MAX_RESTARTS_A_MINUTE = 5
 
 
 class Peer:
-    """`lock` guards the node, `uploads`, `download` and `progress`, which the training thread uses too."""
+    """Feeds network events to the `Node`, and carries out its effects.
+
+    `lock` guards the node, the participant and `progress`, which the training thread uses too. An error on the network
+    thread is kept in `failure`, for the training thread to raise.
+    """
 
     def __init__(
         self,
@@ -81,6 +85,7 @@ class Peer:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
+        """Listen, find the run's other peers, and greet them."""
         await self.links.listen()
         await self._observers.open(self._endpoint.gate)
         peers = await self._directory.enter()
@@ -89,6 +94,7 @@ class Peer:
         self._tasks = [asyncio.create_task(self._guard(job)) for job in (self._tick(), self._look(), self._watch())]
 
     async def stop(self, timeout: float) -> None:
+        """Withdraw from discovery, send what is queued for up to `timeout` seconds, and close the links."""
         for task in self._tasks:
             task.cancel()
         with contextlib.suppress(asyncio.TimeoutError):
@@ -142,7 +148,7 @@ class Peer:
                 self.flush()
             except BadFrameError:
                 raise
-            except Exception as error:  # A fault of ours must end training, and not only this thread's work.
+            except Exception as error:  # A bug here must end training, and not only this thread's task.
                 self.failure = self.failure or error
 
     def _carry_out(self, effect: Effect) -> None:
@@ -174,7 +180,7 @@ class Peer:
                     self.events.emit(PeerRefused(peer, self._spec.difference(spec, "there")))
 
     def _disconnect(self, peer: str) -> None:
-        # Not from a later life of the same identity, and not from a peer that is still talking.
+        # Keep the connection if a restarted peer with the same identity uses it, or if bytes still arrive.
         others = {identity_of(name) for name in self.node.members if name != peer}
         if identity_of(peer) not in others and not self.links.heard_within(peer, self._config.grace):
             self.links.disconnect(peer)
@@ -194,7 +200,7 @@ class Peer:
             self.node.receive(sender, message, now, body)
 
     def _trickle(self, sender: str, header: memoryview) -> None:
-        """On a slow link, one piece can take longer than the timeouts, with the heartbeats queued behind it."""
+        """Count a slowly arriving piece as progress. It can outlast the timeouts, with heartbeats queued behind it."""
         message = decode(header)
         with self._event() as now:
             self.node.heard_from(sender, now)

@@ -17,6 +17,8 @@ _SHOW_AFTER_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Reason:
+    """What a wait is for, and what the user can do about it."""
+
     what: str
     advice: str
     progress: float = 0.0
@@ -24,10 +26,12 @@ class Reason:
 
 
 def explain(reason: Reason, waited: float) -> None:
+    """Log what a long wait is for."""
     log.info(f"Swarm: waiting for {reason.what} ({waited:.0f} s so far).")
 
 
 def timeout_error(reason: Reason, waited: float, option: str) -> SwarmTimeoutError:
+    """Return the error for a wait that has reached the limit in the network option `option`."""
     return SwarmTimeoutError(
         f"Gave up after {waited:.0f} s of waiting for {reason.what}. {reason.advice} "
         f"To wait longer, raise network.{option}. {save_stacks()}"
@@ -35,12 +39,15 @@ def timeout_error(reason: Reason, waited: float, option: str) -> SwarmTimeoutErr
 
 
 def save_stacks() -> str:
+    """Write every thread's stack to a temporary file, and return a sentence that names it."""
     with tempfile.NamedTemporaryFile("w", prefix="lightning-swarm-stacks-", suffix=".txt", delete=False) as file:
         faulthandler.dump_traceback(file)
     return f"The stack traces of this process are in {file.name}"
 
 
 class Waiter:
+    """Blocks the training thread on a condition, and adds up the time that it waited."""
+
     def __init__(self, timeout: float, between_polls: Callable[[], None]) -> None:
         self.seconds_waited = 0.0
         self.seconds_in_transfers = 0.0

@@ -16,6 +16,8 @@ _POLL_SECONDS = 0.25
 
 
 class Phase:
+    """A context manager around one blocking call that the watchdog times. Raises if it has timed out."""
+
     def __init__(self, watchdog: "Watchdog", reason: Reason, timeout: float, option: str) -> None:
         self.reason, self.timeout, self.option = reason, timeout, option
         self.started = 0.0
@@ -33,6 +35,8 @@ class Phase:
 
 
 class Watchdog:
+    """A thread that explains its creator's long waits, and interrupts or ends the process at their deadlines."""
+
     def __init__(self, timeout: float) -> None:
         self.phase: Phase | None = None
         self._timeout = timeout
@@ -44,16 +48,19 @@ class Watchdog:
         self._thread.start()
 
     def waiting(self, what: str, advice: str, timeout: float | None = None, option: str = "wait_timeout") -> Phase:
+        """Return a context manager for a wait for `what`. `option` names the setting behind its timeout."""
         return Phase(self, Reason(what, advice), timeout or self._timeout, option)
 
     def must_end_soon(self, cause: str) -> None:
+        """End the process after `GRACE_SECONDS`, unless `reprieve` or `stop` is called first."""
         self._forced_exit = self._forced_exit or (time.monotonic() + GRACE_SECONDS, cause)
 
     def reprieve(self) -> None:
-        """The watched thread has got the error, and is dealing with it."""
+        """Call off the forced exit, as the watched thread has got the error and is handling it."""
         self._forced_exit = (float("inf"), "")
 
     def stop(self) -> None:
+        """End the watchdog's thread."""
         self._stopped.set()
         self._thread.join()
 

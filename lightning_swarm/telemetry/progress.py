@@ -1,4 +1,4 @@
-"""What a member remembers of the run for visitors: speeds and the loss, in memory that does not grow."""
+"""The speeds and the loss curve that a member keeps for monitors."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -32,6 +32,8 @@ class _Point:
 
 
 class ProgressTracker:
+    """Tracks the swarm's recent speeds and its whole loss curve, in memory that does not grow."""
+
     def __init__(self) -> None:
         self.loss: float | None = None
         self.last_step_at: float | None = None
@@ -41,7 +43,7 @@ class ProgressTracker:
         self._rounds_per_point = 1
 
     def note(self, plan: Plan, now: float) -> None:
-        """Take a round that merged work."""
+        """Record a round that merged work."""
         head, sums = plan.head, plan.report.sums
         if self.last_step_at is None or head.samples - plan.report.samples != self._samples:
             # After a download, the rounds in between are unknown, and those before may be of another history.
@@ -73,7 +75,7 @@ class ProgressTracker:
         return self._per_second(sum(period.samples.total() for period in self._periods), [*self._periods])
 
     def speed_of(self, name: str) -> float:
-        """Counted from its first part in a round, so that a newcomer does not look slow."""
+        """Return a member's samples per second, counted from its first round so that a newcomer does not look slow."""
         periods = [period for period in self._periods if tag(name) in period.samples]
         return self._per_second(sum(period.samples[tag(name)] for period in periods), periods)
 

@@ -1,10 +1,12 @@
-"""What a peer can tell about its part in a run."""
+"""The public statistics of a peer."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
 class SwarmStats:
+    """A snapshot of this peer's part in the run, and of the swarm's progress."""
+
     peers: int = 0
     """The members, this one included."""
     peers_merged: int = 0
@@ -16,11 +18,11 @@ class SwarmStats:
     loss: float | None = None
     """The mean of what `training_step` returned, over all samples of the latest merge."""
     samples_per_second: float = 0.0
-    """Of the whole swarm. Like the two shares, it is measured over the last 20 merges."""
+    """Of the whole swarm. Like `share` and `waiting_share`, it is measured over the last 20 merges."""
     share: float = 0.0
-    """The part of the swarm's samples that came from this peer, from 0 to 1."""
+    """The fraction of the swarm's samples that came from this peer, from 0 to 1."""
     waiting_share: float = 0.0
-    """The part of its time that this peer waited for the swarm, from 0 to 1."""
+    """The fraction of its time that this peer waited for the swarm, from 0 to 1."""
     samples: int = 0
     """This peer's samples that went into steps, in this `fit`."""
     total_samples: int = 0

@@ -1,4 +1,4 @@
-"""How a member sees its run, as it tells a visitor. The field names are those that `monitor --json` prints."""
+"""Snapshots of a run: `ClientStatus` for this process, and `Overview` for observers."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -26,7 +26,7 @@ class ClientStatus:
     resting: bool = False
     """Whether this peer sits out."""
     uploading: bool = False
-    """Whether it has begun to send its state or a replay to a peer that has not finished with it."""
+    """Whether another peer is downloading its state or a replay."""
     quota: int = 0
     """The samples that the coordinator has asked of this peer for a step. Read it through `quota_for`."""
     quota_step: int | None = None
@@ -46,6 +46,8 @@ class ClientStatus:
 
 
 class PeerView(msgspec.Struct, frozen=True):
+    """One member in an `Overview`."""
+
     name: str
     role: Literal["coordinator", "member", "client"]
     addresses: list[str]
@@ -55,11 +57,15 @@ class PeerView(msgspec.Struct, frozen=True):
 
 
 class EventView(msgspec.Struct, frozen=True):
+    """One event in an `Overview`, rendered as text so that a monitor of any version can show it."""
+
     seconds_ago: Amount
     text: str
 
 
 class Overview(msgspec.Struct, frozen=True):
+    """The run as one member sees it. The field names are those that `monitor --json` prints."""
+
     seen_by: str
     step: Count
     samples: Count
@@ -76,6 +82,7 @@ class Overview(msgspec.Struct, frozen=True):
 def overview_of(
     node: Node, progress: ProgressTracker, events: EventLog, address_book: dict[str, list[str]], now: float
 ) -> Overview:
+    """Build this member's overview. Needs the peer's lock."""
     head = node.member.round_log.head
     peers = [
         PeerView(

@@ -15,7 +15,7 @@ _P2P_CODE = b"\xa5\x03"
 
 
 def split_peer_address(address: str) -> tuple[PeerID, Multiaddr]:
-    """Return who an address leads to, and where."""
+    """Return the identity that an address leads to, and its location."""
     location, _, peer = address.rpartition("/p2p/")
     if not location.endswith(_CIRCUIT):
         return PeerID.from_base58(peer), Multiaddr(location)
@@ -26,6 +26,7 @@ def split_peer_address(address: str) -> tuple[PeerID, Multiaddr]:
 
 
 def is_valid(address: str, *, names_peer: bool) -> bool:
+    """Return whether an address is well formed, and ends in an identity exactly if `names_peer`."""
     try:
         protocols = [protocol.name for protocol in Multiaddr(address).protocols()]
         if names_peer:
@@ -36,7 +37,7 @@ def is_valid(address: str, *, names_peer: bool) -> bool:
 
 
 def read_addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
-    """Take what a user gave for the option `name`: a list, or text with commas or spaces."""
+    """Parse and check what a user gave for the option `name`: a list, or text with commas or spaces."""
     many = isinstance(value, list | tuple | set)
     items: Iterable[Any] = value if many else [] if value is None else [value]
     words = [word for item in items for word in str(item).replace(",", " ").split()]
@@ -55,6 +56,7 @@ def read_addresses(name: str, value: Any, *, names_peer: bool) -> list[str]:
 
 
 def read_announced(value: Any) -> list[str]:
+    """Parse and check `announce_maddrs`."""
     announced = read_addresses("announce_maddrs", value, names_peer=False)
     if any(address.endswith("/0") for address in announced):
         raise ValueError(f"announce_maddrs must be addresses with the port that others call, not 0: {announced}.")
@@ -62,19 +64,22 @@ def read_announced(value: Any) -> list[str]:
 
 
 def host_of(address: str) -> str:
+    """Return an address's IP address or host name."""
     return address.split("/")[2]
 
 
 def place_of(address: str) -> str:
-    """Host and port, as people write them. Takes any text."""
+    """Return `host:port` for an address. Accepts any text."""
     return ":".join(address.split("/")[2:5:2])
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether only this machine can reach an address."""
     return ipaddress.ip_address(host_of(address)).is_loopback if _is_ip(address) else host_of(address) == "localhost"
 
 
 def is_public(address: str) -> bool:
+    """Return whether an address is a global IP address, or a host name other than localhost."""
     return ipaddress.ip_address(host_of(address)).is_global if _is_ip(address) else not is_loopback(address)
 
 

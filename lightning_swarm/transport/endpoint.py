@@ -1,4 +1,4 @@
-"""One daemon and one DHT node: a presence on the network, which outlives the daemon."""
+"""This process's presence on the network."""
 
 import asyncio
 import contextlib
@@ -36,6 +36,8 @@ _RECENT_PEERS = 8
 
 
 class Endpoint:
+    """Owns hivemind's daemon and a DHT node, and keeps its identity and port when the daemon restarts."""
+
     gate: Gate
     reception: Reception
     _dht: DHTNode
@@ -50,13 +52,14 @@ class Endpoint:
         self.hosts: list[str] = []
         """The identities of the initial peers."""
         self.refusers: set[str] = set()
-        """Those of them that have another secret."""
+        """The initial peers that have another secret."""
         self._identity = identity
         self._announced = access.announce_maddrs
         self._cleanup = contextlib.AsyncExitStack()
 
     @property
     def identity(self) -> str:
+        """This peer's libp2p id."""
         return str(self.gate.daemon.peer_id)
 
     @property
@@ -65,19 +68,22 @@ class Endpoint:
 
     @property
     def made_secret(self) -> bool:
+        """Whether this peer generated the secret, so that only it can tell the user the invite."""
         return self.has_secret and self._secret == self._identity.secret
 
     @property
     def useful_addresses(self) -> list[str]:
-        """The public ones first, and those on loopback only if there are no others."""
+        """The addresses to give out: public ones first, and those on loopback only if there are no others."""
         beyond = [address for address in self.addresses if not is_loopback(address)]
         return sorted(beyond, key=is_public, reverse=True) or self.addresses
 
     def invite(self, run_id: str | None) -> str:
+        """Return the invite through which others can join a run, or any run if `run_id` is None."""
         addresses = self.access.initial_peers if self.is_client else self.useful_addresses
         return Invite(addresses, run_id, self._secret).encode()
 
     async def open(self, timeout: float) -> None:
+        """Start the daemon, and wait up to `timeout` seconds for an initial peer if there are any."""
         file = IdentityFile(Path(self.access.identity_file).expanduser()) if self.access.identity_file else None
         if file:
             self._identity = self._cleanup.enter_context(file.held())
@@ -102,10 +108,11 @@ class Endpoint:
             await self._enter(timeout)
 
     async def close(self) -> None:
+        """Close all streams, stop the daemon and release the identity file."""
         await self._cleanup.aclose()
 
     async def restart(self) -> None:
-        """With the same identity and port, so that other peers see no more than a break in their streams."""
+        """Replace the daemon, with the same identity and port. Other peers see only a break in their streams."""
         await self.gate.daemon.shutdown()
         await self._start()
         await self.greet()
@@ -117,11 +124,13 @@ class Endpoint:
             await _carefully(self._dht.find_nearest_nodes([self._dht.node_id]))
 
     async def publish(self, topic: str, value: object) -> None:
+        """Store this peer's record under a topic in the DHT. A failure is ignored."""
         await _carefully(
             self._dht.store(self._key(topic), value, get_dht_time() + RECORD_SECONDS, subkey=self.identity)
         )
 
     async def look_up(self, topic: str) -> list[Any]:
+        """Return every peer's record under a topic in the DHT."""
         found = await _carefully(self._dht.get(self._key(topic), latest=True))
         return [record.value for record in found.value.values()] if found and isinstance(found.value, dict) else []
 
@@ -157,6 +166,7 @@ class Endpoint:
             await self.restart()
 
     async def request_call_back(self, host: str) -> CallBack | None:
+        """Ask an initial peer whether it can call this one. None if it gives no answer."""
         try:
             port = 0 if self.is_client or self._announced else self._identity.port
             return await self.reception.ask_to_call_back(host, port)
@@ -167,7 +177,7 @@ class Endpoint:
         return None
 
     async def try_host(self, host: str) -> bool:
-        """Whether an initial peer answers, and lets this one in."""
+        """Return whether an initial peer answers, and lets this one in."""
         if call_back := await self.request_call_back(host):
             self.call_back, self.called_back_by = call_back, host
         return call_back is not None or (host not in self.refusers and await self._ping(host))
@@ -238,7 +248,7 @@ class Endpoint:
 
 
 async def first_true(attempts: Iterable[Awaitable[T]]) -> T | None:
-    """The other attempts go on, as a connection that comes later is still of use."""
+    """Return the first result that is true. The other attempts go on, as a later connection is still of use."""
     for attempt in asyncio.as_completed(list(attempts)):
         if outcome := await attempt:
             return outcome
@@ -246,7 +256,7 @@ async def first_true(attempts: Iterable[Awaitable[T]]) -> T | None:
 
 
 async def _carefully(request: Awaitable[T]) -> T | None:
-    """Strangers answer DHT requests too. Whatever they make hivemind raise, or however slowly, is no answer."""
+    """Return a DHT request's result, or None on any error or timeout, as strangers answer such requests too."""
     try:
         return await asyncio.wait_for(request, _DHT_SECONDS)
     except Exception as error:

@@ -66,7 +66,7 @@ class Daemon(P2P):
         return [sys.executable, "-ISc", _IN_OWN_SESSION, *P2P._make_process_args(*args, **kwargs, **self.flags)]
 
     async def connect(self, peer: PeerID, addresses: Iterable[Multiaddr], seconds: int = 60) -> None:
-        """hivemind's own call has no way to make the daemon give the dial up."""
+        """Dial a peer, and have the daemon give up after `seconds`, which hivemind's own call cannot."""
         dial = p2pd_pb2.ConnectRequest(peer=peer.to_bytes(), addrs=[a.to_bytes() for a in addresses], timeout=seconds)
         reader, writer = await self._client.control.daemon_connector.open_connection()
         with contextlib.closing(writer):
@@ -75,9 +75,11 @@ class Daemon(P2P):
         raise_if_failed(response)
 
     async def disconnect(self, peer: PeerID) -> None:
+        """Close every connection to a peer."""
         await self._client.disconnect(peer)
 
     async def exited(self) -> None:
+        """Wait until the daemon's process has ended."""
         await self._child.wait()
 
 
@@ -96,9 +98,10 @@ class RelayDaemon(Daemon):
 
     @classmethod
     async def create(cls, *, host_maddrs: list[str], **options: Any) -> "RelayDaemon":
-        """The daemon also starts a relay that stops at 128 kB, and the later of the two answers.
+        """Start daemons until one relays with our limits.
 
-        On one thread that is nearly always ours.
+        The daemon also starts a relay that stops at 128 kB, and the later of the two answers. On one thread that is
+        nearly always ours.
         """
         for _ in range(_RELAY_STARTS):
             daemon = await super().create(host_maddrs=host_maddrs, force_reachability="public", **options)

@@ -39,6 +39,12 @@ class _Outgoing:
 
 
 class Links:
+    """Sends frames to members by name, and passes on the frames that they send.
+
+    `on_frame` must copy what it keeps, as the next frame is read into the same memory. `on_trickle` gets the header of
+    a frame whose body is arriving slowly. `on_lost` gets a peer whose stream has closed or could not be opened.
+    """
+
     def __init__(
         self,
         gate: Gate,
@@ -47,10 +53,6 @@ class Links:
         on_trickle: Callable[[str, memoryview], None],
         on_lost: Callable[[str], None],
     ) -> None:
-        """`on_frame` must copy what it keeps, as the next frame is read into the same memory.
-
-        `on_trickle` gets the header of a frame whose body is arriving slowly.
-        """
         self.bytes_sent = self.bytes_received = 0
         self._gate = gate
         self._contact = contact
@@ -63,7 +65,8 @@ class Links:
         self._closed = False
 
     async def listen(self) -> None:
-        # With the birth time in the service's name, a dial to an earlier life of the same identity fails.
+        """Start accepting streams from other peers."""
+        # With the birth time in the service's name, a dial meant for an earlier process with this identity fails.
         await self._gate.serve(birth_of(self._contact.name), self._read)
 
     def send(self, peer: str, channel: str, frames: Iterable[Frame], *, patient: bool = False) -> None:
@@ -85,16 +88,19 @@ class Links:
             link.task.cancel()
 
     def disconnect(self, peer: str) -> None:
-        """After an outage, TCP may take minutes to try an old connection again. A new one works at once."""
+        """Drop the connection to a peer. After an outage, TCP may take minutes to retry it. A new one works at once."""
         self._spawn(self._gate.disconnect(identity_of(peer)))
 
     def heard_within(self, peer: str, seconds: float) -> bool:
+        """Return whether a frame has come from a peer in the last `seconds`."""
         return time.monotonic() - self._heard.get(peer, -math.inf) < seconds
 
     def idle(self, peers: Collection[str]) -> bool:
+        """Return whether nothing is queued for any of these peers."""
         return not any(link.queue for (peer, _), link in self._outgoing.items() if peer in peers)
 
     async def close(self) -> None:
+        """Stop sending and receiving."""
         self._closed = True
         for task in self._tasks:
             task.cancel()
@@ -125,7 +131,7 @@ class Links:
         self._on_lost(peer)
 
     async def _connect(self, peer: str, link: _Outgoing) -> None:
-        """A dial that began in an outage takes long to fail, so the peer's own call ends it."""
+        """Dial a peer, or stop as soon as it calls us: a dial that began in an outage takes long to fail."""
         dialling, called = asyncio.create_task(self._dial(peer, link)), asyncio.create_task(link.called.wait())
         try:
             await asyncio.wait([dialling, called], return_when=asyncio.FIRST_COMPLETED)

@@ -27,12 +27,14 @@ _MAX_SAMPLES = 1024
 
 
 class Contact(msgspec.Struct, frozen=True, array_like=True):
+    """A peer's name and addresses."""
+
     name: str
     addresses: list[str]
 
 
 class CallBack(msgspec.Struct, frozen=True, array_like=True):
-    """How a host sees its caller."""
+    """The result of a host's attempt to call its caller back, with the host's clock and whether it relays."""
 
     address: str
     """Where it tried to call back."""
@@ -42,12 +44,16 @@ class CallBack(msgspec.Struct, frozen=True, array_like=True):
 
 
 class PeerListing(msgspec.Struct, frozen=True, array_like=True):
+    """The runs that a host knows of, and the peers of the run that was asked for."""
+
     run_ids: list[str]
     """Those that the host knows of, its own first."""
     contacts: Annotated[list[Contact], msgspec.Meta(max_length=2 * MAX_LISTED_PEERS)]
 
 
 class Reception:
+    """Both sides of three services that every peer offers: call-backs, peer listings and a speed test."""
+
     def __init__(self, gate: Gate, *, relays: bool) -> None:
         self._run_id: str | None = None
         self._members: Callable[[], list[str]] = list
@@ -56,6 +62,7 @@ class Reception:
         self._registered: dict[str, tuple[str, str, float]] = {}
 
     async def open(self) -> None:
+        """Start offering the services."""
         await self._gate.serve("call-back", self._call_back)
         await self._gate.serve("guests", self._introduce)
         await self._gate.serve("speed", self._echo)
@@ -65,14 +72,15 @@ class Reception:
         self._run_id, self._members = run_id, members
 
     async def ask_to_call_back(self, host: str, port: int) -> CallBack:
+        """Ask a host to connect to `port` at the address that it sees this peer at."""
         return await self._ask(host, "call-back", port, CallBack)
 
     async def register(self, host: str, run_id: str, contact: Contact | None) -> PeerListing:
-        """Without a card, this only looks, and takes back an earlier card."""
+        """Register with a host, and return its listing. Without a `contact`, withdraw and only look."""
         return await self._ask(host, "guests", (run_id, contact), PeerListing)
 
     async def measure_link(self, host: str, seconds: float) -> tuple[float, float]:
-        """The round trip in seconds, and the bytes a second that go there and back."""
+        """Return the round trip to a host in seconds, and the bytes a second that go there and back."""
         async with self._gate.call(host, "speed") as stream:
 
             async def echo(pieces: int, size: int) -> float:
@@ -99,7 +107,7 @@ class Reception:
             return await asyncio.wait_for(stream.receive(kind), OPEN_SECONDS)
 
     async def _call_back(self, identity: str, stream: Stream) -> None:
-        """libp2p would reuse the caller's own connection, so this opens a plain one, and only to where that is from."""
+        """Try a plain connection, as libp2p would reuse the caller's own, and only to the caller's address."""
         port = await stream.receive(Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)], _MAX_REQUEST_BYTES)
         connections = [str(each.addrs[0]) for each in await self._gate.daemon.list_peers() if each.peer_id == identity]
         seen_at = next((each for each in connections if each.startswith("/ip") and "circuit" not in each), "")
@@ -134,5 +142,6 @@ class Reception:
 
 
 async def answer(stream: Stream, value: object) -> None:
+    """Send a last value, and wait until the caller hangs up."""
     await stream.send(value)
     await asyncio.wait_for(stream.read(0), OPEN_SECONDS)  # Until the caller hangs up, as closing may discard bytes.

@@ -1,4 +1,4 @@
-"""A presence on the network without a model: a meeting point, or a visitor of a swarm."""
+"""Endpoints without a model, for seed nodes and observers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from lightning_swarm.transport.thread import NetworkThread
 
 @contextlib.contextmanager
 def running(access: Access, timeout: float = 30.0) -> Iterator[tuple[Endpoint, NetworkThread]]:
+    """Open an endpoint on a network thread of its own, and close both afterwards."""
     thread, endpoint = NetworkThread(), Endpoint(access, Identity())
     opening = thread.submit(endpoint.open(timeout))
     try:

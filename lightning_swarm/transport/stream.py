@@ -26,6 +26,8 @@ _LENGTHS = struct.Struct("!II")
 
 
 class Stream:
+    """Reads and writes length-prefixed frames. As a context manager, it closes its socket at the end."""
+
     def __init__(self, connection: socket.socket, already_read: bytes) -> None:
         self.hung_up = False
         self._loop = asyncio.get_running_loop()
@@ -35,6 +37,7 @@ class Stream:
 
     @classmethod
     async def take_over(cls, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> "Stream":
+        """Take the socket from hivemind's reader and writer, with the bytes that they have buffered."""
         if writer.transport.is_closing():
             raise ConnectionResetError
         connection = writer.get_extra_info("socket").dup()
@@ -54,7 +57,7 @@ class Stream:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def on_hang_up(self, callback: Callable[[], None]) -> None:
-        """For a stream that is only written to, where the one thing to read is its end."""
+        """Call `callback` when the other side closes. Only for a stream that is never read."""
 
         def readable() -> None:
             self._loop.remove_reader(self._socket)
@@ -64,6 +67,7 @@ class Stream:
         self._loop.add_reader(self._socket, readable)
 
     async def write(self, header: bytes, body: bytes | memoryview) -> int:
+        """Send a frame, and return its size on the wire."""
         await self._loop.sock_sendall(self._socket, _LENGTHS.pack(len(header), len(body)) + header)
         if body:
             await self._loop.sock_sendall(self._socket, body)
@@ -93,9 +97,11 @@ class Stream:
         return header, self._buffer[middle:end]
 
     async def send(self, value: object) -> None:
+        """Send a value as a frame without a body."""
         await self.write(msgspec.msgpack.encode(value), b"")
 
     async def receive(self, kind: Any, limit: int = MAX_HEADER_BYTES) -> Any:
+        """Return the value in the next frame, checked against the type `kind`."""
         return parse(msgspec.msgpack.Decoder(kind), (await self.read(limit))[0])
 
     async def _fill(self, target: memoryview, on_slow: Callable[[int], object] = lambda _: None) -> None:

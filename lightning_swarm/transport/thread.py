@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class NetworkThread:
+    """Runs an asyncio loop in a daemon thread, whose tensor arithmetic uses one core."""
+
     def __init__(self) -> None:
         # Not uvloop, which learns of the daemon's exit through SIGCHLD. Lightning and DataLoader replace that handler.
         self._loop = asyncio.SelectorEventLoop()
@@ -26,12 +28,15 @@ class NetworkThread:
         torch.set_num_threads(callers_threads)  # The last value set is also the one that new threads get.
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        """Start a coroutine on the thread."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def call_soon(self, callback: Callable[[], object]) -> None:
+        """Call a function on the thread."""
         self._loop.call_soon_threadsafe(callback)
 
     def stop(self) -> None:
+        """Cancel all tasks, and wait for the thread to end."""
         self.call_soon(self._loop.stop)
         self._thread.join()
 
@@ -51,6 +56,6 @@ class NetworkThread:
 
 
 async def _compute_on_one_core() -> None:
-    """A pool of its own would spin on the cores that training uses, and can make a step several times as slow."""
+    """Limit this thread to one core. Its own pool would spin on training's cores, and slow steps several times."""
     torch.get_num_threads()  # A thread's first call would overwrite the setting.
     torch.set_num_threads(1)

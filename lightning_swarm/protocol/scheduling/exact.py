@@ -1,4 +1,4 @@
-"""Gathering for steps that wait for their round: each member gets a quota, and all finish together."""
+"""Scheduling for steps that wait for their round."""
 
 import math
 
@@ -7,7 +7,7 @@ from lightning_swarm.protocol.reports import merge_key
 from lightning_swarm.protocol.scheduling.quotas import seconds_for, split_samples
 from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, MemberState, RoundScheduler
 
-# A member that a step does not need still runs a batch whenever that costs the others less than this share of
+# A member that a step does not need still runs a batch whenever that costs the others less than this fraction of
 # their time. Its pace stays known, and its data stays in use.
 _SPARE_BATCH_COST = 0.025
 _NEGLIGIBLE_SECONDS = 0.005
@@ -44,6 +44,8 @@ class _ExactState(MemberState):
 
 
 class ExactScheduler(RoundScheduler[_ExactState]):
+    """Gives each member a quota so that all finish together, and splits the rest again if one falls behind."""
+
     state_type = _ExactState
 
     def update(self, name: str, status: Status, now: float) -> None:
@@ -66,7 +68,7 @@ class ExactScheduler(RoundScheduler[_ExactState]):
             member.started is not None and not member.quota and not member.report_for(key)
             for member in members.values()
         ):
-            return  # One has been asked for its count, without which the rest cannot be shared out.
+            return  # One has been asked for its count, without which the rest cannot be split.
         promised = {name: member.promised(key) for name, member in members.items()}
         busy = {name: member.busy_for(key, now) for name, member in members.items()}
         extra = {name: int(not promised[name]) for name, member in members.items() if member.pace is None}
@@ -110,7 +112,7 @@ class ExactScheduler(RoundScheduler[_ExactState]):
         return late_from
 
     def _readmits(self, member: _ExactState) -> bool:
-        """Only if its samples still fit in the step."""
+        """Take a member back only if its samples still fit in the step."""
         key, others = self._work_key, self._awaited.values()
         report = member.report_for(key)
         if report is None:

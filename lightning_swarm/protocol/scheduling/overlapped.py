@@ -1,14 +1,10 @@
-"""Gathering for members that go on training while a round is under way.
-
-Their reports are final, so a round closes with what they bring. Shares keep them abreast, a member that falls behind
-is told to skip batches, and samples that one round lacks are made up in the next.
-"""
+"""Scheduling for members that go on training while a round is under way."""
 
 from lightning_swarm.protocol.messages import WORK, Key, Pace, Report, StandingQuota, Status
 from lightning_swarm.protocol.scheduling.quotas import split_samples
 from lightning_swarm.protocol.scheduling.scheduler import JITTER_SECONDS, MemberState, RoundScheduler
 
-# The part of a round by which a member may trail before it is hurried, and by which shares make up for that.
+# The part of a round by which a member may trail before it is hurried, and by which quotas make up for that.
 _SLACK = 0.15
 
 
@@ -20,6 +16,12 @@ class _OverlappedState(MemberState):
 
 
 class OverlappedScheduler(RoundScheduler[_OverlappedState]):
+    """Keeps members in step with standing quotas, and tells one that falls behind to skip batches.
+
+    Their reports are final, so a round closes with what they bring. Samples that one round lacks are made up in the
+    next.
+    """
+
     state_type = _OverlappedState
     _split_among: object = None
     _owed = 0

@@ -1,4 +1,4 @@
-"""Sharing samples out so that fast and slow members finish together."""
+"""Splitting a step's samples so that fast and slow members finish together."""
 
 import heapq
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from lightning_swarm.protocol.messages import Pace
 
 
 def split_samples(samples: int, paces: Mapping[str, Pace], busy_for: Mapping[str, float]) -> dict[str, int]:
-    """Give each batch to whoever would finish it first. The shares add up to exactly `samples`."""
+    """Give each batch to the member that would finish it first. The quotas add up to exactly `samples`."""
     quotas = dict.fromkeys(paces, 0)
     total_rate = sum(pace.samples / pace.seconds for pace in paces.values())
     next_finish = [(busy_for[name] + pace.seconds, name) for name, pace in paces.items()]
@@ -25,4 +25,5 @@ def split_samples(samples: int, paces: Mapping[str, Pace], busy_for: Mapping[str
 
 
 def seconds_for(samples: int, pace: Pace | None) -> float:
+    """Return the time that so many samples take in whole batches, or 0 if the pace is unknown."""
     return 0.0 if pace is None else -(-samples // pace.samples) * pace.seconds

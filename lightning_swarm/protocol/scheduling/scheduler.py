@@ -1,4 +1,4 @@
-"""The coordinator's work between two rounds: who is waited for, and when to close. Subclasses share the work out."""
+"""The coordinator's work between two rounds: whom to wait for, and when to close. Subclasses assign the quotas."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,6 +19,8 @@ _TRIAL_BATCHES = 8
 
 
 class MemberState:
+    """What the scheduler knows of one member."""
+
     status: Status | None = None
     awaited = False
     excluded = False
@@ -44,6 +46,7 @@ class MemberState:
         return self.trial_batches < _TRIAL_BATCHES and self.batch_seconds - round_seconds < JITTER_SECONDS
 
     def report_for(self, key: Key) -> Report | None:
+        """Return the member's report if it is for the round `key`."""
         return self.status.report if self.status and self.status.key == key else None
 
 
@@ -51,7 +54,7 @@ S = TypeVar("S", bound=MemberState)
 
 
 class RoundScheduler(ABC, Generic[S]):
-    """Lasts as long as one view of the members."""
+    """Collects the members' reports for one round after another. Lasts as long as one view."""
 
     state_type: type[S]
 
@@ -61,7 +64,7 @@ class RoundScheduler(ABC, Generic[S]):
         self.head = head
         self.members = {name: self.state_type() for name in names}
         self.late: list[str] = []
-        """Those who kept others waiting at the last poll."""
+        """The members that kept others waiting at the last poll."""
         self.refused: dict[str, Refusal] = {}
         """In the open round."""
         self.merged_steps = head.steps
@@ -72,15 +75,18 @@ class RoundScheduler(ABC, Generic[S]):
 
     @property
     def stateless(self) -> bool:
+        """Whether every member has said that it lacks the training state."""
         return all(member.status and not member.status.synced for member in self.members.values())
 
     @property
     def min_peers(self) -> int:
+        """The largest `min_peers` among the members that have the state."""
         return max(
             [1, *(member.status.min_peers * member.status.synced for member in self.members.values() if member.status)]
         )
 
     def update(self, name: str, status: Status, now: float) -> None:
+        """Record a member's status, and decide whether the open round waits for it."""
         member = self.members[name]
         member.status = status
         if not status.synced or status.key is None:
@@ -171,14 +177,16 @@ class RoundScheduler(ABC, Generic[S]):
 
     @abstractmethod
     def _hurry(self, name: str, key: Key, reports: dict[str, Report], since: float, now: float) -> float:
-        """Hurry a member that others have waited for `since`. Return from when it counts as late."""
+        """Hurry a member that others have waited for `since`. Return the time from which it counts as late."""
 
     @abstractmethod
-    def _begin_step(self, merged_samples: int, now: float) -> None: ...
+    def _begin_step(self, merged_samples: int, now: float) -> None:
+        """Reset what is kept per step, after a round that merged so many samples."""
 
     @abstractmethod
-    def _is_short(self, reports: dict[str, Report]) -> bool: ...
+    def _is_short(self, reports: dict[str, Report]) -> bool:
+        """Return whether these reports have too few samples to close the round."""
 
     @abstractmethod
     def _readmits(self, member: S) -> bool:
-        """Whether to take back a member that was passed over."""
+        """Return whether to take back a member that was excluded from the open step."""

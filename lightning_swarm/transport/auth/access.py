@@ -20,12 +20,15 @@ MIN_SECRET_LENGTH = 16
 
 
 class NoSecretError(ValueError):
-    pass
+    """A peer wants to join a swarm beyond loopback, and has neither a secret nor `open`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """Never holds the secret, only where to find it, so that it can be printed, saved and pickled."""
+    """A peer's addresses and admission settings.
+
+    It never holds the secret, only where to find it, so that it can be printed, saved and pickled.
+    """
 
     host_maddrs: list[str]
     initial_peers: list[str] = field(default_factory=list)
@@ -39,9 +42,11 @@ class Access:
 
     @property
     def is_local(self) -> bool:
+        """Whether every address is on loopback."""
         return all(map(is_loopback, [*self.host_maddrs, *self.announce_maddrs, *self.initial_peers]))
 
     def check(self) -> None:
+        """Raise `ValueError` if the settings contradict each other, or lack a secret."""
         if self.client_mode and not self.initial_peers:
             raise ValueError("With client_mode=True nobody can call this peer, so it needs initial_peers or an invite.")
         given = self.given_secret()
@@ -55,7 +60,7 @@ class Access:
             )
 
     def secret(self, identity: Identity) -> str:
-        """Empty if the swarm has none."""
+        """Return the swarm's secret, or "" if it has none. A first peer makes one, and keeps it in `identity`."""
         if (given := self.given_secret()) or self.open or self.is_local:
             return given
         if not self.initial_peers:
@@ -65,6 +70,7 @@ class Access:
         return identity.secret
 
     def given_secret(self) -> str:
+        """Return the secret from the invite, the variable or the file, or "". They must agree."""
         invite, file = given_invite(), self.secret_file or os.environ.get(SECRET_FILE_VARIABLE, "").strip()
         sources = {
             INVITE_VARIABLE: invite.secret if invite else "",

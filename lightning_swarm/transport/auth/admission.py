@@ -12,13 +12,15 @@ PROOF_BYTES = 32
 
 
 def new_secret() -> str:
+    """Return a random secret of 144 bits."""
     return secrets.token_urlsafe(18)
 
 
 class Admission(RecordValidatorBase):
-    """Also guards the DHT: a node neither stores nor believes a record that lacks a proof.
+    """Makes and checks proofs of the secret, for streams and for DHT records.
 
-    A swarm without a secret runs the same code with an empty one.
+    A node neither stores nor believes a record that lacks a proof. A swarm without a secret runs the same code with an
+    empty one.
     """
 
     def __init__(self, secret: str) -> None:
@@ -26,9 +28,11 @@ class Admission(RecordValidatorBase):
         self._key = hashlib.scrypt(secret.encode(), salt=b"lightning-swarm", n=1 << 14, r=8, p=1) if secret else b""
 
     def prove(self, *claim: object) -> bytes:
+        """Return the HMAC of a claim under the secret."""
         return hmac.digest(self._key, msgspec.msgpack.encode(claim), "sha256")
 
     def accepts(self, proof: bytes | memoryview, *claim: object) -> bool:
+        """Check a proof, in constant time."""
         return hmac.compare_digest(proof, self.prove(*claim))
 
     def sign_value(self, record: DHTRecord) -> bytes:

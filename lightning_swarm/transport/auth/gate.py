@@ -33,10 +33,12 @@ _MAX_ADDRESSES = 16
 
 
 class WrongSecretError(ConnectionError):
-    pass
+    """The peer that was called has another secret."""
 
 
 class Gate:
+    """Opens and accepts authenticated streams to named services, and remembers peers' addresses."""
+
     daemon: Daemon
 
     def __init__(self, admission: Admission) -> None:
@@ -50,20 +52,24 @@ class Gate:
         self._streams: Counter[str] = Counter()
 
     async def use(self, daemon: Daemon) -> None:
+        """Switch to a new daemon, and offer all services on it."""
         self.daemon = daemon
         for service, handler in self._handlers.items():
             await self.serve(service, handler)
 
     async def serve(self, service: str, handler: Handler) -> None:
+        """Run `handler` for each stream to `service` whose caller proves the secret."""
         self._handlers[service] = handler
         await self.daemon.add_binary_stream_handler(_protocol(service), partial(self._accept, service))
 
     async def close(self) -> None:
+        """Cancel the handlers of all accepted streams."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def note(self, identity: str, addresses: Sequence[str]) -> None:
+        """Remember a peer's addresses, keeping only valid ones that end in its identity."""
         own = [each for each in addresses[:_MAX_ADDRESSES] if each.endswith(f"/p2p/{identity}")]
         if own and own != self.address_book.get(identity):
             self.address_book.pop(identity, None)
@@ -72,17 +78,20 @@ class Gate:
                 del self.address_book[next(iter(self.address_book))]
 
     async def connect(self, identity: str) -> None:
+        """Dial a peer at its known addresses, unless it is connected."""
         addresses = self.address_book.get(identity, [])
         locations = [split_peer_address(address)[1] for address in addresses]
         seconds = _PUBLIC_DIAL_SECONDS if any(map(is_public, addresses)) else _PRIVATE_DIAL_SECONDS
         await asyncio.wait_for(self.daemon.connect(PeerID.from_base58(identity), locations, seconds), OPEN_SECONDS)
 
     async def disconnect(self, identity: str) -> None:
+        """Close every connection to a peer. A failure is ignored."""
         with contextlib.suppress(*NETWORK_ERRORS):
             await self.daemon.disconnect(PeerID.from_base58(identity))
 
     @contextlib.asynccontextmanager
     async def call(self, identity: str, service: str) -> AsyncIterator[Stream]:
+        """Open a stream to a peer's service, on which both sides have proved the secret."""
         own = str(self.daemon.peer_id)
         await self.connect(identity)
         opening = self.daemon.call_binary_stream_handler(PeerID.from_base58(identity), _protocol(service))
@@ -120,7 +129,7 @@ class Gate:
                 self._streams -= Counter([identity])
 
     async def _read_unauthenticated(self, stream: Stream) -> bytes:
-        """The longest silent one makes room, so that strangers who say nothing cannot lock members out."""
+        """Read a proof. At the limit, close the oldest unauthenticated stream, so that idle ones lock nobody out."""
         task = asyncio.current_task()
         assert task is not None
         self._unauthenticated[task] = None

@@ -16,6 +16,8 @@ _MAX_FILE_BYTES = 1 << 16
 
 
 class Identity(msgspec.Struct):
+    """A peer's key, port and generated secret. Empty fields are filled in when its endpoint opens."""
+
     format: int = IDENTITY_FORMAT
     key: bytes = b""
     """The private libp2p key."""
@@ -28,6 +30,7 @@ class Identity(msgspec.Struct):
 
 
 def read_private(path: Path, what: str) -> bytes:
+    """Read a small file that only its owner has access to. `what` names it in errors."""
     try:
         with path.open("rb") as file:
             mode, content = os.fstat(file.fileno()).st_mode, file.read(_MAX_FILE_BYTES + 1)
@@ -41,12 +44,14 @@ def read_private(path: Path, what: str) -> bytes:
 
 
 class IdentityFile:
+    """Stores an `Identity` as JSON, for one process at a time."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     @contextlib.contextmanager
     def held(self) -> Iterator[Identity]:
-        """Creates the file if need be. Two live peers with one identity would take each other's messages."""
+        """Create, lock and read the file. Two live peers with one identity would take each other's messages."""
         path = self._path
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
@@ -64,6 +69,7 @@ class IdentityFile:
             yield self._read()
 
     def save(self, identity: Identity) -> None:
+        """Write the identity if it has changed."""
         if identity != self._read():
             self._path.write_bytes(msgspec.json.encode(identity) + b"\n")
 

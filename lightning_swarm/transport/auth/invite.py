@@ -14,6 +14,8 @@ _MAX_BYTES = 1 << 16
 
 
 class Invite(msgspec.Struct, frozen=True, array_like=True):
+    """The addresses, run id and secret that a peer needs to join. Its `repr` hides the secret."""
+
     addresses: list[str]
     run_id: str | None
     """None if it comes from a seed node, which serves any run."""
@@ -23,12 +25,13 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
         return f"Invite({self.addresses}, {self.run_id!r}, ...)"
 
     def encode(self) -> str:
+        """Return the invite as one word."""
         packed = zlib.compress(msgspec.msgpack.encode(self), 9)  # Its checksum also catches a bad paste.
         return INVITE_PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
 
 def decode_invite(text: str) -> Invite:
-    """Line breaks, quotes and the variable's name may have been pasted along. The error never repeats the text."""
+    """Parse an invite, even with line breaks, quotes or the variable's name. An error never repeats the text."""
     word = "".join(text.split()).removeprefix(f"{INVITE_VARIABLE}=").strip("'\"")
     inflater = zlib.decompressobj()
     try:
@@ -46,5 +49,6 @@ def decode_invite(text: str) -> Invite:
 
 
 def given_invite() -> Invite | None:
+    """Return the invite in the environment, if there is one."""
     text = os.environ.get(INVITE_VARIABLE, "").strip()
     return decode_invite(text) if text else None
