@@ -9,16 +9,16 @@ from lightning_swarm.training.gradients.encoder import VectorEncoder
 
 
 def spoil(factor: float = 1.0, lie: bool = False, **fields: object) -> None:
-    """Scale each update after the peer's own checks. With `lie`, it declares the length that the update had."""
-    contribution = VectorEncoder.contribution
+    """Scale each update after the peer's own checks. With `lie`, it declares the norm that the update had."""
+    encode = VectorEncoder.encode
 
     def faulty(self: VectorEncoder, report: Any, vector: Any, **options: Any) -> Contribution:
         if vector is None:
-            return contribution(self, report, vector, **options)
+            return encode(self, report, vector, **options)
         honest, spoilt = (
-            contribution(self, report, vector, **options),
-            contribution(self, report, vector * factor, **options),
+            encode(self, report, vector, **options),
+            encode(self, report, vector * factor, **options),
         )
         return Contribution(replace((honest if lie else spoilt).report, **fields), spoilt.vector)
 
-    VectorEncoder.contribution = faulty
+    VectorEncoder.encode = faulty
