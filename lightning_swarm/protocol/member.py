@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_swarm.exchange.codecs import result_bytes
 from lightning_swarm.protocol.messages import (
     WORK,
     Done,
@@ -48,6 +47,8 @@ class StartExchange:
     reducers: list[str]
     receivers: list[str]
     vector: Any
+    resend: bool = False
+    """Whether the one source's vector is the round's encoded result, which is passed on as it is."""
 
 
 @dataclass(frozen=True)
@@ -176,10 +177,9 @@ class Member:
             return
         names, is_source = {tag(name): name for name in members}, tag(self._name) in plan.sources
         if plan.resend_to:
-            report, holding = Report(b"", result_bytes(plan.report), "uint8", exclusive=True), self.round_log.last
-            vector = holding.vector if holding and is_source else None
+            vector = self.round_log.last.vector if self.round_log.last and is_source else None
         else:
-            report, vector = plan.report, self.contribution.vector if self.contribution else None
+            vector = self.contribution.vector if self.contribution else None
             self.round_log.make_room()  # Every member has the last result by now, and this one needs memory.
         named = {*plan.sources, *plan.reducers, *plan.resend_to}
         if (is_source and vector is None) or not (named <= names.keys() and plan.sources and plan.reducers):
@@ -187,7 +187,8 @@ class Member:
             return
         sources = {names[each]: norm for each, norm in plan.sources.items()}
         reducers, receivers = [names[each] for each in plan.reducers], [names[each] for each in plan.resend_to]
-        self._act(StartExchange(plan.attempt, report, sources, reducers, receivers or members, vector))
+        resend = bool(plan.resend_to)
+        self._act(StartExchange(plan.attempt, plan.report, sources, reducers, receivers or members, vector, resend))
 
 
 def _outline(status: Status) -> tuple[object, ...]:
