@@ -1,4 +1,4 @@
-"""Looking at a run from outside. `visits.py` is the members' side."""
+"""Reading a run from outside, as `monitor`, `pull` and `doctor` do. `observer_service.py` is the members' side."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from lightning_swarm.errors import SwarmError, SwarmTimeoutError, printable
 from lightning_swarm.protocol.messages import StateOffer
+from lightning_swarm.protocol.state_transfer import Snapshot, pieces_of
 from lightning_swarm.runtime.discovery import Directory
 from lightning_swarm.runtime.observer_service import OVERVIEW, PIECE_BYTES, SNAPSHOT, TURN_SECONDS
-from lightning_swarm.runtime.state_transfer import Snapshot, pieces_of
-from lightning_swarm.telemetry.status import Event, Overview
+from lightning_swarm.telemetry.status import EventView, Overview
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS
 from lightning_swarm.transport.endpoint import Endpoint, first_true
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import identity_of, is_name
-from lightning_swarm.transport.stream import BadFrameError, Stream
+from lightning_swarm.transport.stream import Stream
 
 _MAX_OUTLINE_BYTES = 64 << 20
 # A peer that does not answer at once may be gone, and a call to it may take long to fail.
@@ -26,15 +27,19 @@ _RETRY_SECONDS = 0.5
 
 
 class Visitor:
+    """Asks a run's members for an overview or a snapshot, without becoming a member.
+
+    Without a `run_id`, it observes the one run that the initial peers know of.
+    """
+
     def __init__(self, endpoint: Endpoint, run_id: str | None, patience: float) -> None:
-        """Without a `run_id`, it visits the one run that the initial peers know of."""
         self.run_id = run_id
         self._endpoint = endpoint
         self._patience = patience
         self._members: list[str] = []
 
     async def overview(self) -> Overview:
-        """From the oldest member that answers, which remembers the most."""
+        """Return the overview of the oldest member that answers, which remembers the most."""
 
         async def insist() -> Overview:
             while not (overview := await self._ask_any(self._members) or await self._search()):
@@ -55,6 +60,7 @@ class Visitor:
         return overview
 
     async def ask(self, name: str) -> Overview | None:
+        """Return one member's overview, made safe to print. None if it does not answer."""
         try:
             async with self._endpoint.gate.call(identity_of(name), OVERVIEW) as stream:
                 overview: Overview = await asyncio.wait_for(stream.receive(Overview), OPEN_SECONDS)
@@ -63,7 +69,7 @@ class Visitor:
         return replace(
             overview,
             peers=[peer for peer in overview.peers if is_name(peer.name)],
-            events=[Event(event.seconds_ago, printable(event.text)) for event in overview.events],
+            events=[EventView(event.seconds_ago, printable(event.text)) for event in overview.events],
         )
 
     async def download(
@@ -72,16 +78,16 @@ class Visitor:
         """Fill the first blob of a member's snapshot, and then those that `choose` picks. None if that fails."""
         with contextlib.suppress(*NETWORK_ERRORS, BadFrameError):
             async with self._endpoint.gate.call(identity_of(name), SNAPSHOT) as stream:
-                contribution: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
-                if contribution.head is None or not contribution.sizes or contribution.sizes[0] > _MAX_OUTLINE_BYTES:
+                offer: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
+                if offer.head is None or not offer.sizes or offer.sizes[0] > _MAX_OUTLINE_BYTES:
                     return None
-                blobs = _reserve(contribution.sizes)
+                blobs = _reserve(offer.sizes)
                 await _fill(stream, blobs[:1], lambda _: None)
                 wanted = sorted(choose(blobs))
                 await stream.send(wanted)
-                total = sum(contribution.sizes[position] for position in wanted)
+                total = sum(offer.sizes[position] for position in wanted)
                 await _fill(stream, (blobs[position] for position in wanted), lambda done: progress(done, total))
-                return Snapshot(contribution.head, blobs)
+                return Snapshot(offer.head, blobs)
         return None
 
     async def _search(self) -> Overview | None:
@@ -98,9 +104,9 @@ class Visitor:
     async def _ask_any(self, names: list[str]) -> Overview | None:
         calls = []
         try:
-            for status, name in enumerate(names):
+            for index, name in enumerate(names):
                 calls.append(asyncio.create_task(self.ask(name)))
-                await asyncio.wait(calls[-1:], timeout=_HEAD_START_SECONDS / (1 + status))
+                await asyncio.wait(calls[-1:], timeout=_HEAD_START_SECONDS / (1 + index))
                 if any(call.done() and call.result() for call in calls):
                     break
             return await first_true(calls)

@@ -17,6 +17,8 @@ _SHOW_AFTER_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Reason:
+    """What a wait is for, and what the user can do about it."""
+
     what: str
     advice: str
     progress: float = 0.0
@@ -24,10 +26,12 @@ class Reason:
 
 
 def explain(reason: Reason, waited: float) -> None:
+    """Log what a long wait is for."""
     log.info(f"Swarm: waiting for {reason.what} ({waited:.0f} s so far).")
 
 
 def timeout_error(reason: Reason, waited: float, option: str) -> SwarmTimeoutError:
+    """Return the error for a wait that has reached the limit in the network option `option`."""
     return SwarmTimeoutError(
         f"Gave up after {waited:.0f} s of waiting for {reason.what}. {reason.advice} "
         f"To wait longer, raise network.{option}. {save_stacks()}"
@@ -35,23 +39,36 @@ def timeout_error(reason: Reason, waited: float, option: str) -> SwarmTimeoutErr
 
 
 def save_stacks() -> str:
+    """Write every thread's stack to a temporary file, and return a sentence that names it."""
     with tempfile.NamedTemporaryFile("w", prefix="lightning-swarm-stacks-", suffix=".txt", delete=False) as file:
         faulthandler.dump_traceback(file)
     return f"The stack traces of this process are in {file.name}"
 
 
 class Waiter:
+    """Blocks the training thread on a condition, and adds up the time that it waited."""
+
     def __init__(self, timeout: float, between_polls: Callable[[], None]) -> None:
         self.seconds_waited = 0.0
         self.seconds_in_transfers = 0.0
         """The part of `seconds_waited` in which tensors were on their way."""
         self.show: Callable[[], None] = lambda: None
-        """Called again and again during a wait that is long enough to notice."""
+        """The default for `until`."""
         self._timeout = timeout
         self._between_polls = between_polls
 
-    def until(self, lock: threading.Condition, done: Callable[[], bool], reason: Callable[[], Reason]) -> None:
-        """Call `done` and `reason` with the lock held. `between_polls` runs without it, and may raise."""
+    def until(
+        self,
+        lock: threading.Condition,
+        done: Callable[[], bool],
+        reason: Callable[[], Reason],
+        show: Callable[[], None] | None = None,
+    ) -> None:
+        """Block until `done` holds, or raise `SwarmTimeoutError` with the `reason`.
+
+        Both are called with the lock held. `between_polls` runs without it and may raise, as does `show`, which is
+        called repeatedly during a wait that is long enough to notice.
+        """
         started = time.monotonic()
         explain_at, show_at = started + EXPLAIN_AFTER_SECONDS, started + _SHOW_AFTER_SECONDS
         while True:
@@ -72,5 +89,5 @@ class Waiter:
                 explain(why, now - started)
             if now > show_at:
                 show_at = now + _POLL_SECONDS
-                self.show()
+                (show or self.show)()
         self.seconds_waited += time.monotonic() - started

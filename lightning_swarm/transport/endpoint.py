@@ -1,4 +1,4 @@
-"""One daemon and one DHT node: a presence on the network, which outlives the daemon."""
+"""This process's presence on the network."""
 
 import asyncio
 import contextlib
@@ -24,8 +24,8 @@ from lightning_swarm.transport.engine import (
     RelayDaemon,
     get_dht_time,
 )
-from lightning_swarm.transport.reception import Reception, Sighting
-from lightning_swarm.transport.stream import BadFrameError
+from lightning_swarm.transport.frames import BadFrameError
+from lightning_swarm.transport.reception import CallBack, Reception
 
 T = TypeVar("T")
 
@@ -36,6 +36,8 @@ _RECENT_PEERS = 8
 
 
 class Endpoint:
+    """Owns hivemind's daemon and a DHT node, and keeps its identity and port when the daemon restarts."""
+
     gate: Gate
     reception: Reception
     _dht: DHTNode
@@ -44,19 +46,20 @@ class Endpoint:
         self.access = access
         self.addresses: list[str] = []
         self.is_client = bool(access.client_mode)
-        self.sighting: Sighting | None = None
+        self.call_back: CallBack | None = None
         """How the initial peer that answered sees this one. None if it is a stock DHT node."""
-        self.sighted_by = ""
+        self.called_back_by = ""
         self.hosts: list[str] = []
         """The identities of the initial peers."""
         self.refusers: set[str] = set()
-        """Those of them that have another secret."""
+        """The initial peers that have another secret."""
         self._identity = identity
         self._announced = access.announce_maddrs
         self._cleanup = contextlib.AsyncExitStack()
 
     @property
     def identity(self) -> str:
+        """This peer's libp2p id."""
         return str(self.gate.daemon.peer_id)
 
     @property
@@ -65,19 +68,22 @@ class Endpoint:
 
     @property
     def made_secret(self) -> bool:
+        """Whether this peer generated the secret, so that only it can tell the user the invite."""
         return self.has_secret and self._secret == self._identity.secret
 
     @property
     def useful_addresses(self) -> list[str]:
-        """The public ones first, and those on loopback only if there are no others."""
+        """The addresses to give out: public ones first, and those on loopback only if there are no others."""
         beyond = [address for address in self.addresses if not is_loopback(address)]
         return sorted(beyond, key=is_public, reverse=True) or self.addresses
 
     def invite(self, run_id: str | None) -> str:
+        """Return the invite through which others can join a run, or any run if `run_id` is None."""
         addresses = self.access.initial_peers if self.is_client else self.useful_addresses
         return Invite(addresses, run_id, self._secret).encode()
 
     async def open(self, timeout: float) -> None:
+        """Start the daemon, and wait up to `timeout` seconds for an initial peer if there are any."""
         file = IdentityFile(Path(self.access.identity_file).expanduser()) if self.access.identity_file else None
         if file:
             self._identity = self._cleanup.enter_context(file.held())
@@ -102,26 +108,29 @@ class Endpoint:
             await self._enter(timeout)
 
     async def close(self) -> None:
+        """Close all streams, stop the daemon and release the identity file."""
         await self._cleanup.aclose()
 
     async def restart(self) -> None:
-        """With the same identity and port, so that other peers see no more than a break in their streams."""
+        """Replace the daemon, with the same identity and port. Other peers see only a break in their streams."""
         await self.gate.daemon.shutdown()
         await self._start()
         await self.greet()
 
     async def greet(self) -> None:
         """Enter the DHT through whichever known peer answers first."""
-        known = {*self.hosts, *list(self.gate.book)[-_RECENT_PEERS:]} - {self.identity}
+        known = {*self.hosts, *list(self.gate.address_book)[-_RECENT_PEERS:]} - {self.identity}
         if await first_true(map(self._ping, known)):
             await _carefully(self._dht.find_nearest_nodes([self._dht.node_id]))
 
     async def publish(self, topic: str, value: object) -> None:
+        """Store this peer's record under a topic in the DHT. A failure is ignored."""
         await _carefully(
             self._dht.store(self._key(topic), value, get_dht_time() + RECORD_SECONDS, subkey=self.identity)
         )
 
     async def look_up(self, topic: str) -> list[Any]:
+        """Return every peer's record under a topic in the DHT."""
         found = await _carefully(self._dht.get(self._key(topic), latest=True))
         return [record.value for record in found.value.values()] if found and isinstance(found.value, dict) else []
 
@@ -130,33 +139,34 @@ class Endpoint:
 
     async def _enter(self, timeout: float) -> None:
         async def try_until_one_answers() -> None:
-            while not await first_true(map(self.visit, self.hosts)) and len(self.refusers) < len(self.hosts):
+            while not await first_true(map(self.try_host, self.hosts)) and len(self.refusers) < len(self.hosts):
                 await asyncio.sleep(0.25)
 
         try:
             await asyncio.wait_for(try_until_one_answers(), timeout)
         except asyncio.TimeoutError:
             raise SwarmTimeoutError(self._why_not_joined(timeout)) from None
-        if self.refusers and not self.sighting:
+        if self.refusers and not self.call_back:
             raise SwarmError(self._why_not_joined(timeout))
         await self.greet()
-        if self.sighting:
-            await self.adapt_to(self.sighting)
+        if self.call_back:
+            await self.adapt_to(self.call_back)
 
-    async def adapt_to(self, sighting: Sighting) -> None:
+    async def adapt_to(self, call_back: CallBack) -> None:
         """Become a client, or announce the address at which a router forwards to this machine."""
-        self.sighting = sighting
+        self.call_back = call_back
         if self.access.client_mode is not None or self._announced or self.access.relay:
             return
         own = [str(split_peer_address(address)[1]) for address in self.addresses]
-        if not sighting.reachable:
+        if not call_back.reachable:
             self.is_client = True
             await self.restart()
-        elif sighting.address not in own and is_valid(sighting.address, names_peer=False):
-            self._announced = [sighting.address, *own]
+        elif call_back.address not in own and is_valid(call_back.address, names_peer=False):
+            self._announced = [call_back.address, *own]
             await self.restart()
 
-    async def sight(self, host: str) -> Sighting | None:
+    async def request_call_back(self, host: str) -> CallBack | None:
+        """Ask an initial peer whether it can call this one. None if it gives no answer."""
         try:
             port = 0 if self.is_client or self._announced else self._identity.port
             return await self.reception.ask_to_call_back(host, port)
@@ -166,11 +176,11 @@ class Endpoint:
             pass
         return None
 
-    async def visit(self, host: str) -> bool:
-        """Whether an initial peer answers, and lets this one in."""
-        if sighting := await self.sight(host):
-            self.sighting, self.sighted_by = sighting, host
-        return sighting is not None or (host not in self.refusers and await self._ping(host))
+    async def try_host(self, host: str) -> bool:
+        """Return whether an initial peer answers, and lets this one in."""
+        if call_back := await self.request_call_back(host):
+            self.call_back, self.called_back_by = call_back, host
+        return call_back is not None or (host not in self.refusers and await self._ping(host))
 
     async def _ping(self, identity: str) -> bool:
         try:
@@ -238,7 +248,7 @@ class Endpoint:
 
 
 async def first_true(attempts: Iterable[Awaitable[T]]) -> T | None:
-    """The other attempts go on, as a connection that comes later is still of use."""
+    """Return the first result that is true. The other attempts go on, as a later connection is still of use."""
     for attempt in asyncio.as_completed(list(attempts)):
         if outcome := await attempt:
             return outcome
@@ -246,7 +256,7 @@ async def first_true(attempts: Iterable[Awaitable[T]]) -> T | None:
 
 
 async def _carefully(request: Awaitable[T]) -> T | None:
-    """Strangers answer DHT requests too. Whatever they make hivemind raise, or however slowly, is no answer."""
+    """Return a DHT request's result, or None on any error or timeout, as strangers answer such requests too."""
     try:
         return await asyncio.wait_for(request, _DHT_SECONDS)
     except Exception as error:
