@@ -36,6 +36,10 @@ EXAMPLES = {
     "finetune_gpt2": ("finetune_gpt2", ["transformers", "bitsandbytes"], "--data.path=book.txt --print_config"),
     "diffusion_lora": ("diffusion_lora", ["diffusers", "peft", "transformers"], "--trainer.max_steps=4"),
 }
+LOOP_EXAMPLES = [
+    "examples/plain_loop.py --checkpoint digits.pt --epochs 1",
+    "examples/fabric_loop.py --devices 2 --precision bf16-mixed --steps 5",
+]
 
 # The README's script goes in the middle. Its batches are slow until the file `hurry` exists, so that others can join.
 SCRIPT = """
@@ -249,6 +253,8 @@ def check(environment: Environment, *, quick: bool) -> None:
         check_example(environment, "digits")
         environment.run("lightning-swarm", "launch", "-n", "2", "train.py")
         environment.run("lightning-swarm", "demo")
+        for command in LOOP_EXAMPLES:
+            environment.run("lightning-swarm", "launch", "-n", "2", *command.split())
 
     environment.run("pip", "uninstall", "--yes", "lightning-swarm")
     environment.install(f"git+{ROOT.as_uri()}")

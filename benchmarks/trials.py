@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from benchmarks.tasks import TASKS, Task, loss_of
-from lightning_swarm.exchange.codecs import CODECS
 from lightning_swarm.exchange.compressors import COMPRESSIONS
 from lightning_swarm.training.algorithms.outer_step import choose_rates
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
@@ -67,7 +66,7 @@ def exchange(peers: list[Peer], vectors: list[Tensor], compression: str | None) 
     ]
     if compression is None:
         return sum(weighted)
-    codec, total = CODECS[compression], 0
+    codec, total = COMPRESSIONS[compression].codec, 0
     for peer, vector in zip(peers, weighted, strict=True):
         peer.compressor.commit(vector, rows := peer.compressor.encode(vector)[0])
         total += codec.decode(rows)

@@ -31,7 +31,9 @@ def main() -> None:
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 1e-2))
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, given.steps)
 
-    with CollaborativeOptimizer(model, optimizer, scheduler=scheduler, max_grad_norm=1.0, target_batch_size=128) as swarm:
+    with CollaborativeOptimizer(
+        model, optimizer, scheduler=scheduler, max_grad_norm=1.0, target_batch_size=128
+    ) as swarm:
         for x, y in swarm.batches(loader, max_steps=given.steps):
             loss = nn.functional.cross_entropy(model(x), y)
             fabric.backward(loss)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from benchmarks import network
-from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.errors import log
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Pace, Report
 from lightning_swarm.protocol.round_log import Entry

@@ -11,7 +11,7 @@ from typing import IO
 
 import torch
 
-from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE
+from lightning_swarm.protocol.config import STARTING_PEERS_VARIABLE
 from lightning_swarm.transport.auth.access import INITIAL_PEERS_VARIABLES
 from lightning_swarm.transport.auth.invite import given_invite
 from lightning_swarm.transport.seed import seed_node

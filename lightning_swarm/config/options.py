@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch.nn import Module
 
 from lightning_swarm.config import checks
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.transport.addresses import read_announced
 
 OPTIMIZER_STATES = {"8bit": "{}8bit", "paged": "Paged{}", "paged_8bit": "Paged{}8bit"}

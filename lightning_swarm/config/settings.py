@@ -10,7 +10,7 @@ from lightning_swarm.config import checks, hivemind_arguments
 from lightning_swarm.config.algorithms import AlgorithmConfig
 from lightning_swarm.config.changes import Change, check_changes
 from lightning_swarm.config.options import MemoryOptions, NetworkOptions, OptimizerOptions
-from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE, ProtocolConfig
+from lightning_swarm.protocol.config import STARTING_PEERS_VARIABLE, ProtocolConfig
 from lightning_swarm.transport.auth.access import Access, choose_access
 from lightning_swarm.transport.auth.invite import given_invite
 

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_swarm.protocol.messages import Report
-
 # Pieces that stay in a CPU's cache, and that bound the temporary memory on a GPU.
 _PIECE_VALUES = {True: 1 << 17, False: 1 << 22}
 _SCALE_BYTES = 2
@@ -20,7 +18,7 @@ _SMALLEST_SCALE = 2.0**-126
 
 
 class Codec(ABC):
-    """A block is its scale, which is a bfloat16 and so has the range of fp32, and its values in units of that."""
+    """A wire format. Each block is a bfloat16 scale, which has the range of fp32, and values in units of that."""
 
     block: int
     payload_bytes: int
@@ -29,23 +27,26 @@ class Codec(ABC):
 
     @property
     def for_sums(self) -> "Codec":
+        """The codec in which reducers send their sums."""
         return self
 
     @property
     def row_bytes(self) -> int:
+        """The size of one encoded block."""
         return _SCALE_BYTES + self.payload_bytes
 
     def rows(self, size: int) -> int:
+        """Return the number of blocks in a vector of `size` values."""
         return -(-size // self.block)
 
     def pieces(self, vector: Tensor) -> Iterator[tuple[slice, slice]]:
-        """Matching runs of values and of rows."""
+        """Yield matching slices of a vector and of its rows, small enough to work on at once."""
         step = _PIECE_VALUES[vector.is_cpu]
         for start in range(0, len(vector), step):
             yield slice(start, start + step), slice(start // self.block, (start + step) // self.block)
 
     def encode(self, values: Tensor) -> Tensor:
-        """A block that is not finite decodes as not finite."""
+        """Return a row for each block. A block that is not finite decodes as not finite."""
         spare = -len(values) % self.block
         blocks = (pad(values, (0, spare)) if spare else values).float().view(-1, self.block)
         largest = blocks.abs().amax(1, keepdim=True)
@@ -55,12 +56,13 @@ class Codec(ABC):
         return torch.cat([scales.view(torch.uint8), payload.view(torch.uint8)], 1)
 
     def decode(self, rows: Tensor) -> Tensor:
-        """Whole blocks of fp32. Any bytes decode to something."""
+        """Return whole blocks of fp32. Any bytes decode to something."""
         scales = rows[:, :_SCALE_BYTES].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
         payload = rows[:, _SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
         return self._unpack(payload).mul_(scales.float()).view(-1)
 
     def decode_into(self, vector: Tensor, rows: Tensor) -> None:
+        """Overwrite `vector`, on any device, with the decoded rows."""
         for values, blocks in self.pieces(vector):
             target = vector[values]
             target.copy_(self.decode(rows[blocks].to(vector.device))[: len(target)])
@@ -73,7 +75,7 @@ class Codec(ABC):
 
 
 class Float16(Codec):
-    """A plain cast would turn gradients near 1e-8 into zeros, and those above 65,504 into infinities."""
+    """Scaled halves. A plain cast would turn gradients near 1e-8 into zeros, and large ones into infinities."""
 
     block, payload_bytes, top = 256, 512, 2.0**15
 
@@ -85,6 +87,8 @@ class Float16(Codec):
 
 
 class EightBit(Codec):
+    """One signed byte for each value."""
+
     block, payload_bytes, top = 128, 128, 127.0
 
     def _pack(self, units: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ class EightBit(Codec):
 
 
 class FourBit(Codec):
-    """A byte holds a value from each half of the block, as neighbours would need strided copies."""
+    """Two values in a byte: one from each half of the block, as neighbours would need strided copies."""
 
     block, payload_bytes, top = 128, 64, 7.0
 
@@ -131,13 +135,3 @@ class Sparse(Codec):
         units = torch.zeros(len(entries), self.block, device=entries.device)
         # Small integers add up exactly in any order, even if a position is repeated.
         return units.scatter_add_(1, (entries & (self.block - 1)).long(), (entries >> 12).float())
-
-
-# A sum of sparse vectors has more entries than any of them, so it gets twice the room.
-CODECS: dict[str, Codec] = {"fp16": Float16(), "8bit": EightBit(), "4bit": FourBit(), "sparse": Sparse(96, Sparse(192))}
-
-
-def result_bytes(report: Report) -> int:
-    if codec := CODECS.get(report.codec):
-        return codec.rows(report.size) * codec.for_sums.row_bytes
-    return report.size * getattr(torch, report.dtype).itemsize

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_swarm.exchange.codecs import CODECS, Codec
+from lightning_swarm.exchange.codecs import Codec, EightBit, Float16, FourBit, Sparse
 from lightning_swarm.exchange.norms import norm_of
+from lightning_swarm.protocol.messages import Report
+from lightning_swarm.transport.frames import BadFrameError
 
 
 class Compressor(ABC):
@@ -87,8 +89,25 @@ class Compression:
 
 
 COMPRESSIONS = {
-    "fp16": Compression(CODECS["fp16"]),
-    "8bit": Compression(CODECS["8bit"]),
-    "4bit": Compression(CODECS["4bit"]),
-    "sparse": Compression(CODECS["sparse"], DecayingErrorFeedback, suits_gradients=False),
+    "fp16": Compression(Float16()),
+    "8bit": Compression(EightBit()),
+    "4bit": Compression(FourBit()),
+    # A sum of sparse vectors has more entries than any of them, so it gets twice the room.
+    "sparse": Compression(Sparse(96, Sparse(192)), DecayingErrorFeedback, suits_gradients=False),
 }
+
+
+def codec_of(report: Report) -> Codec | None:
+    """Return the codec that a report names, or None if its vector is not compressed."""
+    if report.codec == "none":
+        return None
+    if report.codec not in COMPRESSIONS:
+        raise BadFrameError("a vector in an unknown codec")
+    return COMPRESSIONS[report.codec].codec
+
+
+def result_bytes(report: Report) -> int:
+    """Return the size of the encoded result of the round that has this merged report."""
+    if codec := codec_of(report):
+        return codec.rows(report.size) * codec.for_sums.row_bytes
+    return report.size * getattr(torch, report.dtype).itemsize

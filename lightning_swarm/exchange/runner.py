@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.exchange.all_reduce import AllReduce, FalseValuesError
-from lightning_swarm.exchange.codecs import result_bytes
+from lightning_swarm.exchange.compressors import result_bytes
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Member, StartExchange
 from lightning_swarm.protocol.messages import Chunk, Report, Stalled, Waiting
 from lightning_swarm.protocol.scheduling.stragglers import MAX_NAMED_PEERS
@@ -45,7 +45,7 @@ class ExchangeRunner:
     def start(self, start: StartExchange) -> None:
         """Begin this member's part of an exchange."""
         if start.resend:
-            start = replace(start, report=Report(b"", result_bytes(start.report), "uint8", exclusive=True))
+            start = replace(start, report=Report(b"", result_bytes(start.report), "uint8", "copy"))
         all_reduce = AllReduce(self._name, start, self._send)
         self._current = all_reduce
         self._started = self.last_progress = time.monotonic()

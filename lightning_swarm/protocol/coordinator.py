@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.messages import (
     WORK,
     Beat,

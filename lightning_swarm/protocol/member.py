@@ -74,7 +74,7 @@ class Member:
         self.key: Key | None = None
         self.contribution: Contribution | None = None
         self.quota: Quota | None = None
-        self.share: StandingQuota | None = None
+        self.standing_quota: StandingQuota | None = None
         self.pace: Pace | None = None
         self.min_peers = 1
         self.downloading = False
@@ -111,7 +111,7 @@ class Member:
                 if self.contribution and self.contribution.solo and len(message.members) > 1:
                     self.contribution = None
             case StandingQuota():
-                self.share = message
+                self.standing_quota = message
             case Quota() if self.view:
                 self.quota = message
                 if self.key and self.contribution and self.wanted(self.key) > self.contribution.report.samples:
@@ -143,7 +143,7 @@ class Member:
     def report_changes(self, *, holding: bool) -> None:
         """Send a `Status` if anything has changed. `holding` asks that no round be closed."""
         if not self.round_log.synced and not self.plan:
-            self.key = self.contribution = self.share = None
+            self.key = self.contribution = self.standing_quota = None
         if self.view is None or self.resting:
             return
         status = Status(

@@ -12,7 +12,7 @@ PROTOCOL_VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 VectorType = Literal["float32", "float64", "uint8"]
-CodecName = Literal["none", "fp16", "8bit", "4bit", "sparse"]
+Collective = Literal["sum", "copy", "gather"]
 Refusal = Literal["not finite", "outsized", "absurd sample count", "another shape", "not as declared"]
 RestCause = Literal["slow link", "late", "cut off", "bad updates"]
 
@@ -21,6 +21,9 @@ Key = tuple[int, int]
 
 WORK = 100
 """The last phase, whose round sums the members' gradients and completes the next step."""
+
+LOSS = ""
+"""The name of the training loss among a report's metrics. Nobody logs under it."""
 
 
 @lru_cache(4096)
@@ -58,26 +61,54 @@ class Pace(Record, frozen=True):
     seconds: Annotated[float, msgspec.Meta(ge=1e-9, le=1e9)]
 
 
-class Report(Record, frozen=True):
+class Total(Record, frozen=True):
+    """A weighted sum of values and the sum of their weights, or a plain sum."""
+
+    sum: float
+    weight: float | None = None
+
+    def __add__(self, other: "Total") -> "Total":
+        unweighted = self.weight is None and other.weight is None
+        return Total(self.sum + other.sum, None if unweighted else (self.weight or 0.0) + (other.weight or 0.0))
+
+
+class Fingerprint(Record, frozen=True):
+    """Identifies a batch that a member has drawn, so that another can notice that it draws the same."""
+
+    sender: Count
+    checksum: Count
+    step: Count
+
+
+class Report(Record, frozen=True, omit_defaults=True):
     """A member's metadata for a round, beside its vector. Merged over the members, it is what the round decided."""
 
     layout_signature: bytes = b""
     """What the vector means. Reports with different signatures are never merged."""
     size: Count = 0
     dtype: VectorType = "float32"
-    exclusive: bool = False
-    """Whether the result is the vector of one member, the one whose note is chosen, and not the sum of all."""
-    samples: Count = 0
-    flags: bytes = b""
-    """Merged by bitwise or."""
-    sums: dict[str, float] = {}
-    digests: list[int] = []
-    """Merged into 1 where members differ and 0 where they agree."""
-    note: bytes = b""
-    """Merged by majority. The oldest member breaks a tie."""
-    codec: CodecName = "none"
+    collective: Collective = "sum"
+    """Whether the result is the sum of the vectors, a copy of the most common one, or all of them end to end."""
+    codec: Annotated[str, msgspec.Meta(max_length=16)] = "none"
     norm: float = 0.0
     """The vector's L2 norm. The coordinator screens by it, and reducers check the values against it."""
+    samples: Count = 0
+    weights: list[Count] = []
+    """The samples behind each section of the vector, such as each optimizer's gradient. Added up."""
+    included: bytes = b""
+    """A byte for each tensor, which is 1 if the vector has values for it. Merged by bitwise or."""
+    update_settings: bytes = b""
+    """The learning rates and the like. Merged by majority, and the oldest member breaks a tie."""
+    metrics: dict[str, Total] = {}
+    reconcile: bool = False
+    """Whether members compare their states after this step. One that asks is enough."""
+    digests: list[int] = []
+    """Merged into 1 where members differ and 0 where they agree."""
+    fingerprints: list[Fingerprint] = []
+    checksum: int = 0
+    """For a copy: tells which members have the same vector."""
+    parts: list[Count] = []
+    """In the merged report of a gather: the size of each source's vector."""
 
 
 class Message(Record, frozen=True, tag=True):

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.coordinator import Coordinator
 from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
 from lightning_swarm.protocol.messages import (

@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.errors import SwarmTimeoutError
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import (
     WORK,
@@ -164,7 +164,7 @@ class Participant:
                 member.pace = pace
                 member.reach(member.key or log.head.key, member.contribution)
                 self._update()
-            return None if member.resting else member.share
+            return None if member.resting else member.standing_quota
 
         return self._until_decided(decide)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Member
 from lightning_swarm.protocol.messages import (
     Head,

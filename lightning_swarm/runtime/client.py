@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import Head, Key, Pace, StandingQuota
 from lightning_swarm.protocol.participant import Call, Rejection, RoundStatus, Wait
@@ -38,11 +38,10 @@ class SwarmClient:
     """
 
     def __init__(self, endpoint: Endpoint, config: ProtocolConfig, check_interrupt: Callable[[], None]) -> None:
-        self.capture: Capture | None = None
+        self._capture: Capture | None = None
         """Set only while the training state is the one after the last entry taken. See `serving`."""
-        self.finished = False
-        """Whether the run has reached its end, so that resting members need this peer's state."""
-        self.waiter = Waiter(config.wait_timeout, self._between_polls)
+        self._finished = False
+        self._waiter = Waiter(config.wait_timeout, self._between_polls)
         self._endpoint = endpoint
         self._config = config
         self._check_interrupt = check_interrupt
@@ -68,7 +67,7 @@ class SwarmClient:
         reason = Reason("the run's other peers to answer", "Check that they can reach this machine.")
         self._run(start(), reason)
         self._cleanup.callback(self._say_goodbye)
-        self.waiter.until(self.peer.lock, lambda: self.peer.node.settled, lambda: reason)
+        self._waiter.until(self.peer.lock, lambda: self.peer.node.settled, lambda: reason)
         self._raise_failure()
 
     def close(self, capture: Capture | None = None, *, finished: bool = False) -> None:
@@ -77,7 +76,7 @@ class SwarmClient:
         With `capture`, members that have asked for the state get it first. If the run has `finished`, resting members
         are waited for too.
         """
-        self.capture, self.finished = capture or self.capture, finished or self.finished
+        self._capture, self._finished = capture, finished
         self._cleanup.close()
 
     @property
@@ -117,18 +116,13 @@ class SwarmClient:
         return self.peer.node.member.round_log.applied
 
     @property
-    def replays(self) -> int:
-        """How often this peer has caught up without a download."""
-        return self._peer.participant.replays if self._peer else 0
-
-    @property
     def status(self) -> ClientStatus:
         """A snapshot for statistics, bars and advice. It takes no lock, so it never waits for the network thread."""
-        peer, waiter = self._peer, self.waiter
+        peer, waiter = self._peer, self._waiter
         if peer is None:
             return ClientStatus(seconds_waited=waiter.seconds_waited)
         member = peer.node.member
-        standing, quota = member.share, member.quota
+        standing, quota = member.standing_quota, member.quota
         return ClientStatus(
             members=tuple(peer.node.members),
             resting=member.resting,
@@ -160,7 +154,7 @@ class SwarmClient:
         self._between_polls()
         return self._drive(self.peer.participant.run_round(key, samples, pace, contribution, wait=wait))
 
-    def share(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | Entry | RoundStatus:
+    def standing_quota(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | Entry | RoundStatus:
         """Wait for this peer's quota in an overlapped step. See `Participant.standing_quota`."""
         self._between_polls()
         return self._drive(self.peer.participant.standing_quota(step, pace, take_before))
@@ -190,21 +184,21 @@ class SwarmClient:
     @contextlib.contextmanager
     def serving(self, capture: Capture | None) -> Iterator[None]:
         """Let calls in this block give the state to joiners. It must be the one after the last entry taken."""
-        self.capture = capture
+        self._capture = capture
         try:
             yield
         finally:
-            self.capture = None
+            self._capture = None
 
     def serve_state(self) -> None:
         """Capture one snapshot for all requests that are due, if the state can be captured now."""
         peer = self.peer
-        if self.capture is None or not peer.uploads.requests:
+        if self._capture is None or not peer.uploads.requests:
             return
         with peer.lock:
             head, due = self.applied, peer.node.transfers.take_due(time.monotonic())
         if due:
-            snapshot = Snapshot(head, self.capture(set.intersection(*(set(request.have) for request in due.values()))))
+            snapshot = Snapshot(head, self._capture(set.intersection(*(set(request.have) for request in due.values()))))
             for name, request in due.items():
                 self._thread.call_soon(partial(peer.upload, Upload(name, request.id, snapshot)))
 
@@ -222,7 +216,7 @@ class SwarmClient:
                         wait = next(call)
                     except StopIteration as end:
                         return end.value
-                self.waiter.until(self.peer.lock, partial(done, wait), partial(self._reason, wait), show)
+                self._waiter.until(self.peer.lock, partial(done, wait), partial(self._reason, wait), show)
         except BaseException:
             with self._locked():
                 call.close()
@@ -275,9 +269,9 @@ class SwarmClient:
     def _say_goodbye(self) -> None:
         peer, deadline = self.peer, time.monotonic() + self._config.shutdown_timeout
         # The last state may be the only chance of a peer that joined just now.
-        while self.capture and time.monotonic() < deadline:
+        while self._capture and time.monotonic() < deadline:
             if not (
-                peer.uploads.requests or peer.uploads.sending or (self.finished and {*peer.node.resting} - {self.name})
+                peer.uploads.requests or peer.uploads.sending or (self._finished and {*peer.node.resting} - {self.name})
             ):
                 break
             self.serve_state()
@@ -297,7 +291,7 @@ class SwarmClient:
 
         future.add_done_callback(wake)
         try:
-            self.waiter.until(lock, future.done, lambda: reason)
+            self._waiter.until(lock, future.done, lambda: reason)
         except BaseException:
             future.cancel()
             raise

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from typing import Any
 
-from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.errors import SwarmError
-from lightning_swarm.exchange.codecs import result_bytes
+from lightning_swarm.exchange.compressors import result_bytes
 from lightning_swarm.exchange.runner import ExchangeRunner
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import AbortExchange, Member, StartExchange
 from lightning_swarm.protocol.messages import WORK, Chunk, Plan, decode, encode
 from lightning_swarm.protocol.node import Arrived, Departed, Effect, Mismatch, Node, Rested, Send, Silent

@@ -52,8 +52,6 @@ class Waiter:
         self.seconds_waited = 0.0
         self.seconds_in_transfers = 0.0
         """The part of `seconds_waited` in which tensors were on their way."""
-        self.show: Callable[[], None] = lambda: None
-        """The default for `until`."""
         self._timeout = timeout
         self._between_polls = between_polls
 
@@ -87,7 +85,7 @@ class Waiter:
             if now > explain_at:
                 explain_at = now + REPEAT_SECONDS
                 explain(why, now - started)
-            if now > show_at:
+            if show and now > show_at:
                 show_at = now + _POLL_SECONDS
-                (show or self.show)()
+                show()
         self.seconds_waited += time.monotonic() - started

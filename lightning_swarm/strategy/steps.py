@@ -13,7 +13,7 @@ from lightning_swarm.errors import SwarmError
 from lightning_swarm.patches import Patches
 from lightning_swarm.strategy._internals import LoggedValues, Loops
 from lightning_swarm.strategy.manual import DeferredCalls
-from lightning_swarm.training.algorithms.exact import Update
+from lightning_swarm.training.algorithms.update import Update
 from lightning_swarm.training.engine import Engine
 from lightning_swarm.training.gradients.collector import BatchOutcome
 from lightning_swarm.training.metrics.means import LOSS

@@ -3,11 +3,9 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from lightning_swarm.protocol.messages import Plan, tag
+from lightning_swarm.protocol.messages import LOSS, Plan, tag
 
 MAX_CURVE_POINTS = 256
-# Where the returned loss is among a round's sums, as the layers above write them.
-_LOSS_SUM, _LOSS_WEIGHT = "s", "w"
 _PERIODS = 10
 _MIN_PERIOD_SECONDS = 1.0
 
@@ -44,7 +42,7 @@ class ProgressTracker:
 
     def note(self, plan: Plan, now: float) -> None:
         """Record a round that merged work."""
-        head, sums = plan.head, plan.report.sums
+        head, loss = plan.head, plan.report.metrics.get(LOSS)
         if self.last_step_at is None or head.samples - plan.report.samples != self._samples:
             # After a download, the rounds in between are unknown, and those before may be of another history.
             self._periods.clear()
@@ -57,9 +55,9 @@ class ProgressTracker:
             period.steps += head.steps - self._steps
             period.samples.update(plan.samples_by_member)
         self._steps, self._samples, self.last_step_at = head.steps, head.samples, now
-        if sums.get(_LOSS_WEIGHT, 0) > 0 and _LOSS_SUM in sums:
-            self.loss = sums[_LOSS_SUM] / sums[_LOSS_WEIGHT]
-            self._plot(_Point(head.steps, sums[_LOSS_SUM], sums[_LOSS_WEIGHT]))
+        if loss and loss.weight and loss.weight > 0:
+            self.loss = loss.sum / loss.weight
+            self._plot(_Point(head.steps, loss.sum, loss.weight))
 
     @property
     def curve(self) -> list[tuple[int, float]]:

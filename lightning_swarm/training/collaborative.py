@@ -71,7 +71,7 @@ class CollaborativeOptimizer:
         self._model = model
         self._scaler = scaler or wrappers.fabric_scaler(given[0])
         optimizers = [wrappers.unwrap_optimizer(each) for each in given]
-        schedulers = scheduler_configs(scheduler or self.settings.scheduler_fn, scheduler_interval, optimizers)
+        schedulers = scheduler_configs(scheduler or self.settings.scheduler_fn, scheduler_interval, given)
         self._loop = TrainingLoop(wrappers.unwrap_model(model), optimizers, schedulers)
         self._state = TrainingState(self._loop, self.settings, Clock())
         self._state.set_epoch_length(self.settings.samples_per_epoch)

@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.patches import Patches
 from lightning_swarm.protocol.spec import Spec
 from lightning_swarm.runtime.client import SwarmClient
-from lightning_swarm.training.algorithms.exact import Update
+from lightning_swarm.training.algorithms.update import Update
 from lightning_swarm.training.data.source import DataSource
 from lightning_swarm.training.diagnostics.diagnostics import Diagnostics
 from lightning_swarm.training.diagnostics.greeting import greet
@@ -23,7 +23,7 @@ from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.loop import TrainingLoop
 from lightning_swarm.training.memory import estimate
 from lightning_swarm.training.replica.replica import Replica
-from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.rounds import Rounds, ShowProgress
 from lightning_swarm.training.state.catch_up import CatchUp
 from lightning_swarm.training.state.snapshots import Snapshots
 from lightning_swarm.training.state.training_state import TrainingState
@@ -31,9 +31,6 @@ from lightning_swarm.training.state.weights import describe_tensors
 from lightning_swarm.training.stepper import Stepper, Updater
 from lightning_swarm.transport.auth.identity import Identity
 from lightning_swarm.transport.endpoint import Endpoint
-
-ShowProgress = Callable[[int, int], None]
-"""Is given the bytes of a download that have arrived, and their total."""
 
 # By run_id, the members with which this process last trained to the end. They may still be finishing when its next
 # model starts, as in cross-validation, and their state would then replace that model.
@@ -97,8 +94,7 @@ class Engine:
     def catch_up(self, show_progress: ShowProgress = lambda *_: None) -> bool:
         """Take over the swarm's state. Return False if no member had it any longer."""
         self.stepper.algorithm.discard()
-        with self.rounds.showing_download(show_progress):
-            downloaded = self._catch_up.download()
+        downloaded = self._catch_up.download(show_progress)
         if downloaded:
             self.stats.downloads += 1
             self.stepper.reconciler.remember_buffers()
@@ -166,12 +162,11 @@ class Engine:
             yield
 
     def finish(self, *, run_is_over: bool) -> None:
-        """End training in good order, so that peers that are behind can still get the last state."""
+        """Say goodbye in good order, so that peers that are behind can still get the last state."""
         self._state.optimizers.refresh()
-        self._client.capture = self._snapshots.capture
         if self._client.connected and run_is_over:
-            self._client.finished = True
             _finished_with[self._settings.run_id] = self._client.members
+        self._client.close(self._snapshots.capture, finished=run_is_over)
         if dropped := self.stepper.gradients.counter.dropped:
             log.info(f"Swarm: batches dropped: {', '.join(f'{count} {why}' for why, count in dropped.items())}.")
 

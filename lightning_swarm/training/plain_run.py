@@ -16,7 +16,7 @@ from lightning_swarm.errors import SwarmError
 from lightning_swarm.patches import Patches
 from lightning_swarm.runtime.watchdog import Watchdog
 from lightning_swarm.training import wrappers
-from lightning_swarm.training.algorithms.exact import Update
+from lightning_swarm.training.algorithms.update import Update
 from lightning_swarm.training.data.source import DataSource
 from lightning_swarm.training.engine import Engine
 from lightning_swarm.training.gradients.collector import BatchOutcome
@@ -180,6 +180,8 @@ class PlainRun:
             self._state.optimizers.refresh()
             for config in self._loop.schedulers:
                 if not config.reduce_on_plateau and (config.interval == "step" or not self._state.clock.position):
+                    # torch would warn of the order of calls, as a wrapper around the optimizer never sees its step.
+                    vars(config.scheduler.optimizer)["_opt_called"] = True
                     config.scheduler.step()
             self._state.optimizers.end_step()
             self.engine.end_step()

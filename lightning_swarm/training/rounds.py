@@ -1,7 +1,7 @@
 """The swarm's rounds, as every rank of a peer sees them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_swarm.exchange.codecs import CODECS
-from lightning_swarm.patches import Patches
+from lightning_swarm.exchange.compressors import codec_of
 from lightning_swarm.protocol.member import Contribution
-from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, StandingQuota, tag
+from lightning_swarm.protocol.messages import WORK, Key, Pace, Plan, Report, StandingQuota, tag
 from lightning_swarm.protocol.round_log import Entry
 from lightning_swarm.runtime.client import Capture, Rejection, RoundStatus, SwarmClient
 from lightning_swarm.training.replica.replica import Replica
@@ -22,9 +21,14 @@ from lightning_swarm.training.replica.replica import Replica
 # Reconciling takes up to four: to compare, to average small and large tensors, and to copy.
 RECONCILE, RECONCILE_COPIES, VALIDATION, EPOCH = 1, 5, 10, 20
 
+ShowProgress = Callable[[int, int], None]
+"""Is given the bytes of a download that have arrived, and their total."""
+
 
 @dataclass(frozen=True)
 class Decision:
+    """A decided round, as it concerns this peer."""
+
     plan: Plan
     merged: bool
     """Whether this peer's report is part of the result."""
@@ -32,6 +36,8 @@ class Decision:
 
 
 class Rounds:
+    """Makes each call of rank 0's client a collective of the replica."""
+
     def __init__(self, client: SwarmClient, replica: Replica, step: int, capture: Capture) -> None:
         self.client = client
         """Connected on rank 0 only."""
@@ -59,21 +65,11 @@ class Rounds:
         """
         self._absorb = absorb
 
-    @contextlib.contextmanager
-    def showing_download(self, show: Callable[[int, int], None]) -> Iterator[None]:
-        def report() -> None:
-            if (download := self.client.peer.download) and download.total:
-                show(download.received, download.total)
-
-        with Patches() as patches:
-            patches.set(self.client.waiter, "show", report)
-            yield
-
-    def download(self, frozen_digests: Callable[[], list[bytes]]) -> list[np.ndarray] | None:
+    def download(self, frozen_digests: Callable[[], list[bytes]], show: ShowProgress) -> list[np.ndarray] | None:
         """Fetch a snapshot that the next rounds go on from. Return None if no member has the state any longer."""
 
         def download() -> list[np.ndarray] | None:
-            snapshot = self.client.download(frozen_digests())
+            snapshot = self.client.download(frozen_digests(), show)
             return snapshot.blobs if snapshot else None
 
         blobs, self.outdated = self.replica.load_state(download), False
@@ -81,14 +77,9 @@ class Rounds:
             self.merged_step = self.replica.on_rank_zero(lambda: self.client.applied.steps)
         return blobs
 
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self) -> contextlib.AbstractContextManager[None]:
         """Let joiners have the state, which has to be the one after the last decision."""
-        self.client.capture = self._capture
-        try:
-            yield
-        finally:
-            self.client.capture = None
+        return self.client.serving(self._capture)
 
     def run_round(
         self,
@@ -99,7 +90,7 @@ class Rounds:
         *,
         wait: bool = True,
     ) -> Decision | Rejection | RoundStatus:
-        """Never returns `RoundStatus.CONTRIBUTE`: `make_contribution` is called, on every rank, if the swarm asks."""
+        """Take part in the round `key`. `make_contribution` is called, on every rank, if the swarm asks for one."""
         contribution: Contribution | None = None
         while True:
             outcome = self._ask(partial(self.client.run_round, key, samples, pace, contribution, wait=wait))
@@ -110,20 +101,38 @@ class Rounds:
             else:
                 return outcome
 
-    def share(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | RoundStatus:
-        while isinstance(outcome := self._ask(partial(self.client.share, step, pace, take_before)), Decision):
+    def all_gather(self, key: Key, own: bytes) -> tuple[list[bytes], bool]:
+        """Return the bytes of all members, the same on each, and whether this peer's were in time.
+
+        The list is empty if fewer than two had any, or if all together are past the protocol's limit.
+        """
+        contribution = Contribution(
+            Report(size=len(own), dtype="uint8", collective="gather"), np.frombuffer(own, np.uint8)
+        )
+        decision = self.run_round(key, lambda: contribution)
+        if not isinstance(decision, Decision):
+            return [], False
+        report = decision.plan.report
+        if report.collective != "gather" or not report.size:
+            return [], decision.merged
+        self.read_result(result := torch.empty(report.size, dtype=torch.uint8, device="cpu"))
+        return [part.numpy().tobytes() for part in result.split(report.parts)], decision.merged
+
+    def standing_quota(self, step: int, pace: Pace | None, take_before: int) -> StandingQuota | RoundStatus:
+        """Return this peer's quota in an overlapped step, after absorbing the merges before `take_before`."""
+        while isinstance(outcome := self._ask(partial(self.client.standing_quota, step, pace, take_before)), Decision):
             self._absorb(outcome)
         return outcome
 
     def read_result(self, vector: Tensor) -> tuple[int, np.ndarray] | None:
-        """Overwrite `vector`, which this peer offered for the last decision if it offered any, with the result.
+        """Overwrite `vector` with the result of the last decision, and return the entry's `leftover`.
 
-        Returns the entry's `leftover`.
+        If this peer has contributed to that round, `vector` is the one that it contributed.
         """
         entry, self._entry = self._entry, None
         if entry and entry.vector is not None:
             data = torch.from_numpy(entry.vector)
-            if codec := CODECS.get(entry.plan.report.codec):
+            if codec := codec_of(entry.plan.report):
                 codec.for_sums.decode_into(vector, data.view(-1, codec.for_sums.row_bytes))
             else:
                 vector.copy_(data.view(vector.dtype))
@@ -131,6 +140,7 @@ class Rounds:
         return entry.leftover if entry else None
 
     def give_up_state(self) -> None:
+        """Declare this peer's state unusable, so that it has to download the swarm's."""
         self.replica.on_rank_zero(self.client.give_up_state)
         self.outdated, self.last_merge = True, None
 

@@ -11,7 +11,7 @@ from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmError
 from lightning_swarm.runtime.client import RoundStatus
 from lightning_swarm.training.algorithms.choice import make_algorithm
-from lightning_swarm.training.algorithms.exact import Update
+from lightning_swarm.training.algorithms.update import Update
 from lightning_swarm.training.gradients.collector import BatchOutcome, GradientCollector
 from lightning_swarm.training.gradients.scaling import LossScaling
 from lightning_swarm.training.loop import TrainingLoop
@@ -153,6 +153,6 @@ class Stepper:
     def _close(self, update: Update) -> None:
         merge = self._rounds.last_merge
         self._clock.tick(merge.plan.head.samples if merge else self._clock.samples)
-        if update.reconcile:
+        if update.report.reconcile:
             merged_samples = self.gradients.counter.merged_samples
             self.reconciler.reconcile(self._clock.step, merged_samples, self._loop.derived_models())

@@ -1,8 +1,10 @@
 """Every config trains its example on two peers, in a small form and on data that is made here."""
 
+import contextlib
 import csv
 import gzip
 import importlib
+import io
 import itertools
 import re
 import sys
@@ -152,10 +154,30 @@ def test_example_trains_on_two_peers(peers, config):
     SMALL_FORMS[config](lambda options: Run(peers, config, options))
 
 
+LOOPS = {
+    "plain_loop": (["--epochs=2", "--checkpoint=digits.pt"], r"epoch 2, step 24: accuracy 0\.[789]"),
+    "fabric_loop": (["--steps=30", "--precision=bf16-mixed"], r"step 30: loss 0\.\d"),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loop_example_trains_on_two_peers(peers, name):
+    def job():
+        sys.argv = [name, *LOOPS[name][0]]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            importlib.import_module(name).main()
+        return output.getvalue().splitlines()[-1]
+
+    variables = {"INITIAL_PEERS": ",".join(peers.addresses), "SWARM_STARTING_PEERS": "2", "CUDA_VISIBLE_DEVICES": ""}
+    first, second = (peer.result() for peer in [peers.run(job, **variables) for _ in "12"])
+    assert first == second
+    assert re.match(LOOPS[name][1], first)
+
+
 def test_no_config_or_example_is_left_out():
     configs = sorted((ROOT / "configs").iterdir())
     assert {path.stem for path in configs} == SMALL_FORMS.keys()
-    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == set(map(example_of, SMALL_FORMS))
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*map(example_of, SMALL_FORMS), *LOOPS}
     manual = (ROOT / "docs/examples.md").read_text()
     assert [path.name for path in configs if f"--config configs/{path.name}" not in manual] == []
 

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from lightning_swarm.protocol import messages as m
 
 HEAD = m.Head("id", "parent", 1, (0, m.WORK), 8)
-REPORT = m.Report(b"t", 8, sums={"x": 1.0}, digests=[1], codec="4bit")
+REPORT = m.Report(
+    b"t", 8, metrics={"x": m.Total(1.0, 2.0)}, fingerprints=[m.Fingerprint(1, 2, 3)], digests=[1], codec="4bit"
+)
 PLAN = m.Plan("a", HEAD, REPORT, {b"a": 1}, {b"a": 1.0}, [b"a"], {b"b": "outsized"})
 VAST = [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff"]
 """Deeply nested, or announcing gigabytes."""

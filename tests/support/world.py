@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Contribution, StartExchange
 from lightning_swarm.protocol.messages import WORK, Pace, Report, Stalled, StandingQuota, Waiting, decode, encode, tag
 from lightning_swarm.protocol.node import Node, Send

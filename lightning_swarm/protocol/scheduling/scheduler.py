@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, Quota, Refusal, Report, Status
 from lightning_swarm.protocol.reports import majority_report, merge_key
 from lightning_swarm.protocol.screening import judge

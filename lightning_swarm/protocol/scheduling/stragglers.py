@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.messages import Pace, RestCause, Waiting
 
 # The fraction of the swarm's time that a member may cost beyond its worth, and the same while it downloads.

@@ -8,14 +8,14 @@ import torch
 from lightning_swarm.config.algorithms import DiLoCo
 from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmError, log
-from lightning_swarm.protocol.messages import Report
-from lightning_swarm.protocol.reports import add_sums
-from lightning_swarm.protocol.spec import pack, unpack
+from lightning_swarm.protocol.messages import Fingerprint, Report, Total
+from lightning_swarm.protocol.reports import add_totals
 from lightning_swarm.runtime.client import RoundStatus
-from lightning_swarm.training.algorithms.exact import Step, Update, drop_reason, read_note
+from lightning_swarm.training.algorithms.exact import drop_reason
 from lightning_swarm.training.algorithms.outer_step import OuterRates, choose_rates
 from lightning_swarm.training.algorithms.overlapped import OverlappedAlgorithm
 from lightning_swarm.training.algorithms.shared_weights import SharedWeights
+from lightning_swarm.training.algorithms.update import StepOptimizer, Update, UpdateSettings
 from lightning_swarm.training.gradients.accumulator import find_overflow
 from lightning_swarm.training.gradients.batch_counter import LATE, NOT_FINITE, Work
 from lightning_swarm.training.gradients.collector import GradientCollector
@@ -28,6 +28,8 @@ MAX_DIVERGED_ROUNDS = 3
 
 
 class DiLoCoAlgorithm(OverlappedAlgorithm):
+    """Takes local steps, and merges the peers' pseudo-gradients into the shared weights with an outer step."""
+
     def __init__(
         self, rounds: Rounds, gradients: GradientCollector, settings: Settings, config: DiLoCo, shared: SharedWeights
     ) -> None:
@@ -56,7 +58,8 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
     def _begin_round(self) -> None:
         super()._begin_round()
         self._steps = 0
-        self._sums: dict[str, float] = {}
+        self._fingerprints: list[Fingerprint] = []
+        self._totals: dict[str, Total] = {}
 
     def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | RoundStatus:
         self._shared.track(parameter for each in self.layout.trained for parameter in each)
@@ -65,7 +68,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
         if self._pending:
             self._collect(wait=False)
         with self._rounds.serving():
-            if status := self._mind_share(take_before=self._step):
+            if status := self._check_quota(take_before=self._step):
                 return status
         milestone = at_milestone()
         # A peer that brought nothing has time to spare, and would only run ahead.
@@ -73,22 +76,23 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
             self._collect(wait=True)
         if self._rounds.outdated:
             return RoundStatus.OUTDATED
-        update = self._read(self._own_report(milestone or (self._drifted and self._ends_round)))
+        update = Update.of(self._own_report(milestone or (self._drifted and self._ends_round)))
         self._metrics |= update.metrics
         return replace(update, metrics=dict(self._metrics))
 
-    def _apply_overlapped(self, update: Update, step: Step) -> None:
+    def _apply_overlapped(self, update: Update, step: StepOptimizer) -> None:
         if update.report.samples:
             self._rounds.replica.install_result(self._vector)
             self._step_optimizers(update, step)
         self._end_step()
         self._steps += 1
-        self._sums = add_sums([self._sums, update.report.sums])
-        if update.reconcile or self._ends_round:
+        self._totals = add_totals([self._totals, update.report.metrics])
+        self._fingerprints += update.report.fingerprints
+        if update.report.reconcile or self._ends_round:
             drifted, self._drifted = self._drifted, False
             self._send_difference(update.report)
-            self._collect(wait=update.reconcile)
-            if update.reconcile and not self._rounds.outdated:
+            self._collect(wait=update.report.reconcile)
+            if update.report.reconcile and not self._rounds.outdated:
                 self._shared.settle()
                 self.settled, self._drifted = True, False  # Reconciling comes next, and removes any drift.
                 if drifted:
@@ -110,9 +114,17 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
         self._diverged_rounds = self._diverged_rounds + 1 if find_overflow([vector], vector.device) else 0
         if self._diverged_rounds:
             self._recover_from_divergence()
-        samples, note = self._work.samples, pack((read_note(last)[0], self._steps))
+        samples = self._work.samples
         report = Report(
-            last.layout_signature, len(vector), last.dtype, False, samples, flags, self._sums, [digest], note
+            last.layout_signature,
+            len(vector),
+            last.dtype,
+            samples=samples,
+            included=flags,
+            update_settings=UpdateSettings(UpdateSettings.of(last).rates, local_steps=self._steps).encode(),
+            metrics=self._totals,
+            digests=[digest],
+            fingerprints=self._fingerprints,
         )
         weighted = vector.mul_(samples / self._unit) if samples else None
         self._submit(self._differences.encode(report, weighted, final=True))
@@ -124,7 +136,7 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
                 "Lower the learning rate or DiLoCo's sync_every, or set gradient_clip_val."
             )
         self._counter.account(self._work, NOT_FINITE)
-        self._work, self._sums = Work(), {}
+        self._work, self._totals = Work(), {}
         self._shared.rebase(keep=0.0)
         for optimizer in self.layout.optimizers:
             optimizer.state.clear()
@@ -144,15 +156,15 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
         report, step = decision.plan.report, decision.plan.head.key[0]
         own = self._pending if self._pending and self._pending.step == step else None
         parameters = (own.layout if own else self.layout).parameters.values()
-        covered = [parameter for parameter, flag in zip(parameters, report.flags, strict=False) if flag]
+        covered = [parameter for parameter, flag in zip(parameters, report.included, strict=False) if flag]
         if own and report.layout_signature != own.layout.signature:
             self._handle_layout_mismatch(step, own.layout, decision, saw_changes=own.saw_changes)
             return
         if report.size not in (0, sum(parameter.numel() for parameter in covered)):
             self._rounds.give_up_state()
             return
-        rates, steps = unpack(report.note, tuple[Rates, int])
-        outer = self._outer_rates(decision, steps)
+        agreed = UpdateSettings.of(report)
+        outer = self._outer_rates(decision, agreed.local_steps)
         if own and decision.refused:
             self._differences.reset()
             outer = replace(outer, keep=0.0)
@@ -163,9 +175,9 @@ class DiLoCoAlgorithm(OverlappedAlgorithm):
         elif own:
             self._shared.rebase(outer.keep)
         self._drifted = any(report.digests)
-        self._metrics |= read_means(report.sums)
+        self._metrics |= read_means(report.metrics)
         if own:
-            self._compare_rates(step, unpack(own.contribution.report.note, tuple[Rates, int])[0], rates)
+            self._compare_rates(step, UpdateSettings.of(own.contribution.report).rates, agreed.rates)
             self._close_submission(drop_reason(decision))
 
     def _outer_rates(self, decision: Decision, steps: int) -> OuterRates:

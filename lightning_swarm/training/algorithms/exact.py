@@ -1,43 +1,26 @@
-"""Turns the batches of all peers into one update that every peer applies."""
+"""The default algorithm: every step waits for the all-reduce of its gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import cast
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmMismatchError, log
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Report, VectorType
-from lightning_swarm.protocol.spec import pack, unpack
 from lightning_swarm.runtime.client import Rejection, RoundStatus
+from lightning_swarm.training.algorithms.update import StepOptimizer, Update, UpdateSettings
 from lightning_swarm.training.gradients.batch_counter import LATE, OUTDATED, REFUSED
-from lightning_swarm.training.gradients.collector import Call, GradientCollector
+from lightning_swarm.training.gradients.collector import GradientCollector
 from lightning_swarm.training.gradients.encoder import VectorEncoder
-from lightning_swarm.training.metrics.means import read_means
 from lightning_swarm.training.optim.layout import Layout
-from lightning_swarm.training.optim.rates import Rates, impose_rates, read_rates
+from lightning_swarm.training.optim.rates import impose_rates, read_rates
 from lightning_swarm.training.rounds import Decision, Rounds
 
 
-@dataclass(frozen=True)
-class Update:
-    """A step that is ready to be taken."""
-
-    report: Report
-    """Describes the gradient."""
-    metrics: dict[str, float]
-    calls: list[Call]
-    reconcile: bool
-
-
-Step = Callable[[Optimizer, Update], None]
-
-
 class ExactAlgorithm:
-    """The exact algorithm, in which each step waits for its round."""
+    """Applies the sample-weighted mean gradient of all members' batches. Its public methods are collectives."""
 
     def __init__(self, rounds: Rounds, gradients: GradientCollector, settings: Settings) -> None:
         self.settled = True
@@ -52,6 +35,7 @@ class ExactAlgorithm:
 
     @property
     def layout(self) -> Layout:
+        """What is being trained."""
         return self._gradients.layout
 
     @property
@@ -59,6 +43,7 @@ class ExactAlgorithm:
         return self._gradients.accumulator.vector
 
     def wants_more(self, step: int) -> bool:
+        """Whether the step plainly needs another batch. This waits for nothing. If False, `poll` has the answer."""
         rounds = self._rounds
         return rounds.replica.on_rank_zero(
             lambda: rounds.client.plainly_wants_more((step, WORK), self._gradients.expected_samples)
@@ -80,11 +65,11 @@ class ExactAlgorithm:
             return outcome
         if not isinstance(outcome, Decision) or outcome.plan.report.layout_signature != self.layout.signature:
             return self._handle_layout_mismatch(step, self.layout, outcome, saw_changes=self._gradients.started)
-        update = self._read(outcome.plan.report)
+        update = Update.of(outcome.plan.report)
         self._impose_rates(outcome)
         return update
 
-    def apply(self, update: Update, step: Step) -> bool:
+    def apply(self, update: Update, step: StepOptimizer) -> bool:
         """Take the step. False if this peer has turned out to need a download."""
         decision = self._rounds.last_merge
         assert decision is not None
@@ -96,21 +81,22 @@ class ExactAlgorithm:
         return True
 
     def leave(self) -> None:
-        """An epoch ends here. If that is between two milestones, so does training."""
+        """Finish what is under way, as an epoch or training ends."""
 
     def discard(self) -> None:
+        """Drop all work in progress, as this peer is about to take over another state."""
         self._encoder.reset()
         self._gradients.close_step(OUTDATED)
 
     def _reconciles_after(self, step: int, at_milestone: Callable[[], bool]) -> bool:
         return (step + 1) % self._reconcile_every == 0 or at_milestone()
 
-    def _step_optimizers(self, update: Update, step: Step) -> None:
+    def _step_optimizers(self, update: Update, step: StepOptimizer) -> None:
         """Call `step` for each optimizer that has a gradient, with the mean in place."""
         self._gradients.scaling.gradients_are_scaled = False
-        for index, optimizer in enumerate(self.layout.optimizers):
-            if weight := update.report.sums.get(str(index)):
-                with self._gradients.accumulator.as_gradients(index, update.report.flags, self._target / weight):
+        for index, (optimizer, weight) in enumerate(zip(self.layout.optimizers, update.report.weights, strict=False)):
+            if weight:
+                with self._gradients.accumulator.as_gradients(index, update.report.included, self._target / weight):
                     step(optimizer, update)
         self._gradients.scaling.gradients_are_scaled = True
 
@@ -122,9 +108,12 @@ class ExactAlgorithm:
             size=vector.numel(),
             dtype=cast(VectorType, str(vector.dtype).removeprefix("torch.")),
             samples=self._counter.samples,
-            flags=self._gradients.accumulator.flags + bytes([reconcile]),
-            sums=gradients.means.sums() | {str(index): size for index, size in gradients.optimizer_samples.items()},
-            note=pack((read_rates(self.layout.optimizers), gradients.calls)),
+            weights=[gradients.optimizer_samples[index] for index in range(len(self.layout.optimizers))],
+            included=gradients.accumulator.flags,
+            update_settings=UpdateSettings(read_rates(self.layout.optimizers), gradients.calls).encode(),
+            metrics=gradients.means.totals(),
+            reconcile=reconcile,
+            fingerprints=list(gradients.fingerprints),
         )
         return replica.flatten_gradients(gradients.accumulator, self.layout, own)
 
@@ -132,11 +121,8 @@ class ExactAlgorithm:
         self._encoder.cover([parameter for each in self.layout.trained for parameter in each])
         return self._encoder.encode(report, self._vector if report.samples else None, final=final)
 
-    def _read(self, report: Report) -> Update:
-        return Update(report, read_means(report.sums), read_note(report)[1], bool(report.flags[-1]))
-
     def _impose_rates(self, decision: Decision) -> None:
-        difference = impose_rates(self.layout.optimizers, read_note(decision.plan.report)[0])
+        difference = impose_rates(self.layout.optimizers, UpdateSettings.of(decision.plan.report).rates)
         if difference and not self._told_of_rates:
             self._told_of_rates = True
             log.warning(
@@ -163,12 +149,8 @@ class ExactAlgorithm:
         return RoundStatus.OUTDATED
 
 
-def read_note(report: Report) -> tuple[Rates, list[Call]]:
-    return unpack(report.note, tuple[Rates, list[Call]])
-
-
 def drop_reason(outcome: Decision | RoundStatus) -> str | None:
-    """Why the work that this peer brought to a round was dropped, if it was."""
+    """Return why the work that this peer brought to a round was dropped, if it was."""
     if not isinstance(outcome, Decision):
         return LATE
     return None if outcome.merged else REFUSED if outcome.refused else LATE

@@ -1,4 +1,4 @@
-"""What the algorithms have in common that go on training while a round is under way."""
+"""The base of the algorithms that overlap communication with training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from lightning_swarm.config.settings import Settings
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Report
 from lightning_swarm.runtime.client import Rejection, RoundStatus
-from lightning_swarm.training.algorithms.exact import ExactAlgorithm, Step, Update
+from lightning_swarm.training.algorithms.exact import ExactAlgorithm
+from lightning_swarm.training.algorithms.update import StepOptimizer, Update
 from lightning_swarm.training.gradients.batch_counter import OUTDATED, Work
 from lightning_swarm.training.gradients.collector import Call, GradientCollector
 from lightning_swarm.training.optim.layout import Layout
@@ -28,7 +29,7 @@ class Submission:
 
 
 class OverlappedAlgorithm(ExactAlgorithm, ABC):
-    """Steps before `first_step` are exact."""
+    """Goes on training while a round is under way. The steps of a warm-up are exact."""
 
     def __init__(self, rounds: Rounds, gradients: GradientCollector, settings: Settings) -> None:
         super().__init__(rounds, gradients, settings)
@@ -52,12 +53,12 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
         self._is_new &= not self._gradients.started
         return self._poll_overlapped(at_milestone)
 
-    def apply(self, update: Update, step: Step) -> bool:
+    def apply(self, update: Update, step: StepOptimizer) -> bool:
         if self._step < self._first_step:
             return super().apply(update, step)
         for optimizer in self.layout.optimizers:  # Or torch warns if the first step of a scheduler follows no update.
             vars(optimizer)["_opt_called"] = True
-        self._due += self._share
+        self._due += self._quota
         self._saw_changes &= self._gradients.started
         self._apply_overlapped(update, step)
         return not self._rounds.outdated
@@ -72,27 +73,27 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
     def _poll_overlapped(self, at_milestone: Callable[[], bool]) -> Update | RoundStatus: ...
 
     @abstractmethod
-    def _apply_overlapped(self, update: Update, step: Step) -> None: ...
+    def _apply_overlapped(self, update: Update, step: StepOptimizer) -> None: ...
 
     def _begin_round(self) -> None:
         self._work, self._saw_changes = Work(), True
-        # A share is rarely a whole number of batches, so what one step has in excess counts for the next.
-        self._due = self._share = 0.0
+        # A quota is rarely a whole number of batches, so what one step has in excess counts for the next.
+        self._due = self._quota = 0.0
 
-    def _mind_share(self, take_before: int) -> RoundStatus | None:
+    def _check_quota(self, take_before: int) -> RoundStatus | None:
         """None once this peer has done its part of the step."""
-        share = self._rounds.share(self._step, self._counter.pace, take_before)
-        if isinstance(share, RoundStatus):
-            return share
-        hurried = self._step < share.skip_to
-        self._share = 0.0 if hurried else share.samples
+        quota = self._rounds.standing_quota(self._step, self._counter.pace, take_before)
+        if isinstance(quota, RoundStatus):
+            return quota
+        hurried = self._step < quota.skip_to
+        self._quota = 0.0 if hurried else quota.samples
         if self._is_new or (not hurried and self._lacks_samples()):
             return RoundStatus.MORE
         self._gradients.await_batches()  # A batch in flight may turn out not to count.
         return RoundStatus.MORE if not hurried and self._lacks_samples() else None
 
     def _lacks_samples(self) -> bool:
-        return self._work.samples + self._gradients.expected_samples < self._due + self._share - 1e-6
+        return self._work.samples + self._gradients.expected_samples < self._due + self._quota - 1e-6
 
     def _own_report(self, reconcile: bool) -> Report:
         if self._gradients.started:
@@ -109,7 +110,7 @@ class OverlappedAlgorithm(ExactAlgorithm, ABC):
         self._begin_round()
 
     def _follow(self, *, wait: bool) -> Decision | RoundStatus:
-        """Offer the pending submission if the swarm lacks it, and say what has become of its round."""
+        """Contribute the pending submission if the swarm lacks it, and say what has become of its round."""
         pending = self._pending
         assert pending is not None
         outcome = self._rounds.run_round(

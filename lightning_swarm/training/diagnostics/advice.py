@@ -2,13 +2,14 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_swarm.config.algorithms import Delayed, DiLoCo
 from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import log
 from lightning_swarm.exchange.compressors import COMPRESSIONS
-from lightning_swarm.runtime.client import SwarmClient
+from lightning_swarm.telemetry.status import ClientStatus
 
 WAITING_SHARE = 0.3
 MIN_STEPS, MIN_SECONDS = 10, 30.0
@@ -20,6 +21,8 @@ _LARGER_STEP = 4
 
 
 class Cost(NamedTuple):
+    """What a step took."""
+
     seconds: float
     waited: float
     exchanging: float
@@ -28,11 +31,11 @@ class Cost(NamedTuple):
 
 
 class Adviser:
-    """Counts only steps in which the swarm did nothing but train, with the same members throughout."""
+    """Says once what would shorten the waits. It measures only steps of plain training, with the same members."""
 
-    def __init__(self, settings: Settings, swarm: SwarmClient) -> None:
+    def __init__(self, settings: Settings, read_status: Callable[[], ClientStatus]) -> None:
         self._settings = settings
-        self._swarm = swarm
+        self._read_status = read_status
         self._told = False
         self._costs: list[Cost] = []
         self._seconds = 0.0
@@ -40,6 +43,7 @@ class Adviser:
         self._calm_steps = 0
 
     def begin_step(self, step: int, *, at_milestone: bool) -> None:
+        """Start measuring a step, unless it is one that has to wait."""
         overlapped_from, self._began = self._settings.algorithm.first_overlapped_step, None
         # Where rounds overlap training, they are still waited for in the warm-up and before validation.
         exceptional = overlapped_from is not None and (step < overlapped_from or at_milestone)
@@ -47,9 +51,11 @@ class Adviser:
             self._began = self._situation(), self._totals()
 
     def jumped(self) -> None:
+        """Forget the step that is being measured."""
         self._began, self._calm_steps = None, 0
 
     def end_step(self) -> None:
+        """Record the step, and give advice if enough steps have mostly waited."""
         if self._began is None:
             return
         (situation, before), self._began = self._began, None
@@ -75,15 +81,14 @@ class Adviser:
 
     def _situation(self) -> object:
         """None unless it is one of plain training."""
-        peer = self._swarm.peer
-        members = tuple(peer.node.members)
-        plain = len(members) >= max(2, self._settings.min_peers) and not peer.node.member.resting
-        return (members, self._swarm.replays) if plain and not peer.uploads.sending else None
+        status = self._read_status()
+        plain = len(status.members) >= max(2, self._settings.min_peers) and not status.resting
+        return (status.members, status.replays) if plain and not status.uploading else None
 
     def _totals(self) -> Cost:
-        waiter, links = self._swarm.waiter, self._swarm.peer.links
-        moved = max(links.bytes_sent, links.bytes_received)
-        return Cost(time.monotonic(), waiter.seconds_waited, waiter.seconds_in_transfers, moved)
+        status = self._read_status()
+        moved = max(status.bytes_sent, status.bytes_received)
+        return Cost(time.monotonic(), status.seconds_waited, status.seconds_in_transfers, moved)
 
 
 def _bytes_per_value(name: str) -> float:
@@ -91,7 +96,7 @@ def _bytes_per_value(name: str) -> float:
 
 
 def advise(step: Cost, settings: Settings) -> str:
-    """The cause of an average step's wait, and what to set."""
+    """Return the cause of an average step's wait, and what to set."""
     computing = max(step.seconds - step.waited, 1e-6)
 
     def gain(seconds: float) -> str:

@@ -10,7 +10,6 @@ from lightning_swarm.training.diagnostics.duplicates import Duplicates
 from lightning_swarm.training.diagnostics.outlook import Outlook
 from lightning_swarm.training.diagnostics.stats import StatsCollector
 from lightning_swarm.training.loop import TrainingLoop
-from lightning_swarm.training.metrics.means import read_marks
 from lightning_swarm.training.rounds import Decision, Rounds
 from lightning_swarm.training.state.training_state import TrainingState
 from lightning_swarm.training.stepper import Stepper
@@ -39,7 +38,7 @@ class Diagnostics:
         self._outlook = Outlook(loop, state, target, ranks)
         self._diagnoses = Diagnoses(state.clock, stepper.gradients, target, ranks)
         self._duplicates = Duplicates(state.clock, data, target, ranks)
-        self._adviser = Adviser(settings, rounds.client)
+        self._adviser = Adviser(settings, lambda: rounds.client.status)
 
     def jumped(self) -> None:
         """Note that the peer has taken over another state, so that no measurement spans that."""
@@ -57,7 +56,7 @@ class Diagnostics:
 
     def before_batch(self) -> None:
         """Look at the batch that is about to run."""
-        self._duplicates.before_batch(self._gradients.means, self._rounds.peers)
+        self._duplicates.before_batch(self._gradients.fingerprints, self._rounds.peers)
 
     def after_batch(self, *, merged: bool) -> None:
         """Run the checks that are due. `merged` says that the batch ended a step with which a merge came in."""
@@ -77,10 +76,10 @@ class Diagnostics:
 
     def _after_merge(self, merge: Decision, rate: float) -> None:
         client, plan = self._rounds.client, merge.plan
-        company = self._rounds.peers > 1 and not client.peer.node.member.resting
+        company = self._rounds.peers > 1 and not client.status.resting
         self._diagnoses.after_merge(self._stats.at_last_merge, self._rounds.peers if company else 1, rate)
         if company:
-            self._duplicates.after_merge(read_marks(plan.report.sums))
+            self._duplicates.after_merge(plan.report.fingerprints)
         if self._verbose:
             log.info(
                 f"Swarm: step {plan.head.steps}, {plan.report.samples} samples from {len(plan.sources)} peers, "

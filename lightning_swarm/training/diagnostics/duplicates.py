@@ -6,10 +6,10 @@ Each peer remembers the fingerprints of its first batches, and sends a few of th
 import secrets
 
 from lightning_swarm.errors import log
+from lightning_swarm.protocol.messages import Fingerprint
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.data.batches import fingerprint
 from lightning_swarm.training.data.source import DataSource
-from lightning_swarm.training.metrics.means import Means
 
 # Twice as far as a joiner skips into a stream.
 _REMEMBERED_BATCHES = 512
@@ -25,16 +25,17 @@ class Duplicates:
         self._data = data
         self._target = target_batch_size
         self._ranks = ranks
-        self._sender = secrets.token_hex(3)
+        self._sender = secrets.randbits(24)
         self._active = True
         self._drawn = self._sent = 0
         self._sent_in = -1
         self._own: dict[int, int] = {}
         """The step of each fingerprint."""
-        self._theirs: dict[str, dict[int, int]] = {}
+        self._theirs: dict[int, dict[int, int]] = {}
         self._compared = 0
 
-    def before_batch(self, means: Means, peers: int) -> None:
+    def before_batch(self, outgoing: list[Fingerprint], peers: int) -> None:
+        """Remember the latest batch, and add it to `outgoing` if it is one of the few that are sent."""
         # Only an endless stream can be repeated by a peer that comes much later.
         needed = peers > 1 or self._data.stream.length is None
         if not (needed and self._active) or self._drawn >= _REMEMBERED_BATCHES:
@@ -47,19 +48,18 @@ class Duplicates:
         self._own[mark] = step
         if peers > 1 and self._sent < _SENT and self._sent_in != step:
             self._sent, self._sent_in = self._sent + 1, step
-            means.mark(f"{self._sender} {mark} {step}")
+            outgoing.append(Fingerprint(self._sender, mark, step))
 
-    def after_merge(self, marks: list[str]) -> None:
+    def after_merge(self, marks: list[Fingerprint]) -> None:
+        """Compare the fingerprints that a merge has brought with this peer's own."""
         if not self._active or not (marks or (self._theirs and self._compared < self._drawn)):
             return
         self._compared = self._drawn
-        for text in marks:
-            match text.split():
-                case sender, mark, step if sender != self._sender and (mark + step).isdecimal() and len(text) < 50:
-                    if sender in self._theirs or len(self._theirs) < _MAX_SENDERS:
-                        theirs = self._theirs.setdefault(sender, {})
-                        if len(theirs) < _SENT:
-                            theirs[int(mark)] = int(step)
+        for mark in marks:
+            if mark.sender != self._sender and (mark.sender in self._theirs or len(self._theirs) < _MAX_SENDERS):
+                theirs = self._theirs.setdefault(mark.sender, {})
+                if len(theirs) < _SENT:
+                    theirs[mark.checksum] = mark.step
         for theirs in self._theirs.values():
             gaps = [abs(step - self._own[mark]) for mark, step in theirs.items() if mark in self._own]
             if len(gaps := [gap for gap in gaps if self._is_waste(gap)]) >= _ENOUGH_MATCHES:

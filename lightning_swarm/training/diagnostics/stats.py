@@ -4,7 +4,6 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from lightning_swarm.protocol.messages import WORK
 from lightning_swarm.telemetry.stats import SwarmStats
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.metrics.means import LOSS, read_means
@@ -25,6 +24,8 @@ _LOGGED = (
 
 
 class Totals(NamedTuple):
+    """A run's counters at one moment."""
+
     seconds: float
     steps: int
     samples: int
@@ -32,10 +33,13 @@ class Totals(NamedTuple):
     waited: float
 
     def since(self, earlier: "Totals") -> "Totals":
+        """Return how much each counter has grown."""
         return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
 
 
 class StatsCollector:
+    """Keeps the counters of the last merges, and makes `SwarmStats` of them."""
+
     def __init__(self, clock: Clock, rounds: Rounds, stepper: Stepper, target_batch_size: int) -> None:
         self.downloads = 0
         self._clock = clock
@@ -47,21 +51,18 @@ class StatsCollector:
 
     @property
     def peers(self) -> int:
-        swarm = self._rounds.client
-        return len(swarm.members) if swarm.connected else self._rounds.peers
+        """The members, this one included."""
+        client = self._rounds.client
+        return len(client.members) if client.connected else self._rounds.peers
 
     @property
     def step_samples(self) -> int:
-        swarm, own = self._rounds.client, self._stepper.gradients.expected_samples
-        target = part = self._target
-        if swarm.connected and self.peers > 1:
-            member = swarm.peer.node.member
-            share = member.share
-            part = round(share.samples) if share else member.wanted((self._clock.step, WORK))
-        return min(target, own * target // (part or target))
+        """The swarm's samples toward the next step, estimated from how much of its quota this peer has."""
+        quota = self._rounds.client.status.quota_for(self._clock.step) if self.peers > 1 else 0
+        return min(self._target, self._stepper.gradients.expected_samples * self._target // (quota or self._target))
 
     def restart(self) -> None:
-        """Rates must not span a jump of the clock."""
+        """Begin the rates anew, as they must not span a jump of the clock."""
         self._merges.clear()
         self._start = self.at_last_merge = self._totals()
 
@@ -74,8 +75,9 @@ class StatsCollector:
         return merged
 
     def read(self) -> SwarmStats:
-        swarm, clock, batch_counter = self._rounds.client, self._clock, self._stepper.gradients.counter
-        peer, merge = swarm.peer if swarm.connected else None, self._rounds.last_merge
+        """Return the present figures."""
+        status, merge = self._rounds.client.status, self._rounds.last_merge
+        clock, batch_counter = self._clock, self._stepper.gradients.counter
         # The first merge includes the start-up, so it counts only until there is a second.
         recent = self.at_last_merge.since(self._merges[0] if len(self._merges) > 1 else self._start)
         return SwarmStats(
@@ -83,7 +85,7 @@ class StatsCollector:
             peers_merged=sum(map(bool, merge.plan.samples_by_member.values())) if merge else 0,
             step=clock.step,
             step_samples=self.step_samples,
-            loss=read_means(merge.plan.report.sums).get(LOSS) if merge else None,
+            loss=read_means(merge.plan.report.metrics).get(LOSS) if merge else None,
             samples_per_second=recent.samples / (recent.seconds or 1),
             share=min(1.0, recent.own_samples / (recent.samples or 1)),
             waiting_share=min(1.0, recent.waited / (recent.seconds or 1)),
@@ -91,17 +93,17 @@ class StatsCollector:
             total_samples=clock.samples,
             merged_step=self._rounds.merged_step,
             dropped_batches=dict(batch_counter.dropped),
-            refused_updates={name: dict(each) for name, each in peer.events.refused.items()} if peer else {},
+            refused_updates=status.refused_updates,
             downloads=self.downloads,
-            replays=swarm.replays,
+            replays=status.replays,
             repairs=self._stepper.reconciler.repairs,
-            bytes_sent=peer.links.bytes_sent if peer else 0,
-            bytes_received=peer.links.bytes_received if peer else 0,
-            seconds_waited=swarm.waiter.seconds_waited,
+            bytes_sent=status.bytes_sent,
+            bytes_received=status.bytes_received,
+            seconds_waited=status.seconds_waited,
         )
 
     def figures(self) -> dict[str, float]:
-        """For loggers."""
+        """Return the figures that go to loggers."""
         stats = self.read()
         values = {name: getattr(stats, name) for name in _LOGGED}
         values["dropped_batches"] = sum(stats.dropped_batches.values())
@@ -109,4 +111,4 @@ class StatsCollector:
 
     def _totals(self) -> Totals:
         clock, own = self._clock, self._stepper.gradients.counter.merged_samples
-        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.client.waiter.seconds_waited)
+        return Totals(time.monotonic(), clock.step, clock.samples, own, self._rounds.client.status.seconds_waited)

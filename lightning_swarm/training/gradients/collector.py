@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError
+from lightning_swarm.protocol.messages import Fingerprint
 from lightning_swarm.training import device
 from lightning_swarm.training.gradients.accumulator import Accumulator, InPlaceAccumulator, find_overflow
 from lightning_swarm.training.gradients.batch_counter import NOT_FINITE, BatchCounter
@@ -148,6 +149,7 @@ class GradientCollector:
 
     def _open_step(self) -> None:
         self.means = Means()
+        self.fingerprints: list[Fingerprint] = []
         self.calls: list[Call] = []
         self.optimizer_samples: Counter[int] = Counter()
         """By the index of each optimizer that has a gradient."""

@@ -10,9 +10,8 @@ from torchmetrics import Metric
 from lightning_swarm.errors import log, printable
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import Report
-from lightning_swarm.protocol.reports import add_sums
+from lightning_swarm.protocol.reports import MAX_GATHERED_BYTES, add_totals
 from lightning_swarm.training.clock import Clock
-from lightning_swarm.training.metrics.gather import GATHER_PHASES, gather
 from lightning_swarm.training.metrics.means import Means, read_means
 from lightning_swarm.training.metrics.metric_states import (
     NotPoolableError,
@@ -23,7 +22,8 @@ from lightning_swarm.training.metrics.metric_states import (
 )
 from lightning_swarm.training.rounds import Decision, Rounds
 
-MAX_STATE_BYTES = 8 << 20
+# Half of the limit leaves room for names and shapes, and for members that have just come.
+MAX_STATE_BYTES = MAX_GATHERED_BYTES // 2
 """For the states of all metrics on all peers together. Each device has an equal part."""
 
 LoggedValue = tuple[str, Tensor, float | None]
@@ -47,7 +47,7 @@ class Pooling:
 
     def is_decided(self, phase: int) -> bool:
         """Whether the others have pooled without this peer. For rank 0."""
-        phases = range(phase, phase + GATHER_PHASES + 1)
+        phases = phase, phase + 1  # The metrics' states, and then the means.
         return any(self._rounds.client.is_decided((self._clock.step, each)) for each in phases)
 
     def pool(self, phase: int, values: Sequence[LoggedValue], metrics: dict[str, Metric]) -> dict[str, float] | None:
@@ -64,34 +64,33 @@ class Pooling:
                 if name in pooled or name not in metrics or in_time:
                     means.add(name, pooled[name][0] if name in pooled else value, weight)
             outcome = self._rounds.run_round(
-                (self._clock.step, phase + GATHER_PHASES),
-                lambda: Contribution(Report(sums=add_sums(self._replica.gather(means.sums())))),
+                (self._clock.step, phase + 1),
+                lambda: Contribution(Report(metrics=add_totals(self._replica.gather(means.totals())))),
             )
             if isinstance(outcome, Decision):
                 plan = outcome.plan
                 self.peers |= {
                     name: pooled[name][1] if name in pooled else len(plan.samples_by_member) for name in metrics
                 }
-                return read_means(plan.report.sums)
+                return read_means(plan.report.metrics)
         return None
 
     def _pool_states(self, phase: int, metrics: dict[str, Metric]) -> tuple[_Pooled, bool]:
-        """Also returns whether this peer was in time."""
+        """Return the metrics' values on the states of all peers, and whether this peer was in time."""
         # A metric may have several names, such as "accuracy" and "accuracy_epoch". It travels under the first.
         names: dict[int, list[str]] = {}
         for name in sorted(metrics):
             names.setdefault(id(metrics[name]), []).append(name)
         own = self._replica.gather(self._read_states({first: metrics[first] for first, *_ in names.values()}))
-        # Twice the limit leaves room for names and shapes, and for members that have just come.
-        gathered = gather(self._rounds, (self._clock.step, phase), msgspec.msgpack.encode(own), 2 * MAX_STATE_BYTES)
-        peers = _decode(gathered.parts)
+        gathered, in_time = self._rounds.all_gather((self._clock.step, phase), msgspec.msgpack.encode(own))
+        peers = _decode(gathered)
         pooled: _Pooled = {}
         for first, *others in names.values():
             covered = [devices for devices in peers if any(first in states for states in devices)]
             parts = [states[first] for devices in covered for states in devices if first in states]
             if (value := self._compute(first, metrics[first], parts)) is not None:
                 pooled |= dict.fromkeys([first, *others], (value, len(covered)))
-        return pooled, gathered.in_time
+        return pooled, in_time
 
     def _read_states(self, metrics: dict[str, Metric]) -> _States:
         room = MAX_STATE_BYTES // self._replica.size // max(2, self._rounds.peers)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.loop import TrainingLoop
-from lightning_swarm.training.rounds import Rounds
+from lightning_swarm.training.rounds import Rounds, ShowProgress
 from lightning_swarm.training.state import serialization
 from lightning_swarm.training.state.snapshots import Snapshots, State
 
@@ -24,11 +24,11 @@ class CatchUp:
         self._own_epoch_length = own_epoch_length
         self._load_again: State | None = None
 
-    def download(self) -> bool:
+    def download(self, show: ShowProgress) -> bool:
         """Return False if no member had the state any longer, so that this peer goes on from its own."""
         clock, rounds = self._clock, self._rounds
         own_step, own_steps_per_epoch = clock.step, clock.steps_per_epoch
-        blobs = rounds.download(self._snapshots.frozen_digests)
+        blobs = rounds.download(self._snapshots.frozen_digests, show)
         if blobs is None:
             rounds.replica.on_rank_zero(self._go_on_alone)
             return False

@@ -22,7 +22,7 @@ _MIN_COMPRESSED_VALUES = 1 << 14
 
 
 def digests(tensors: Iterable[Tensor]) -> list[int]:
-    """Checksums that are computed on the tensors' device, and equal on any device: integer sums do not round."""
+    """Return a checksum of each tensor, computed on its device. Integer sums are the same on any hardware."""
     checksums: list[Tensor] = []
     for tensor in tensors:
         data = as_bytes(tensor)
@@ -38,6 +38,8 @@ def digests(tensors: Iterable[Tensor]) -> list[int]:
 
 
 class Reconciler:
+    """Compares the peers' tensors by checksum, averages buffers that differ, and copies parameters that do."""
+
     def __init__(self, module: Module, rounds: Rounds, codec: str) -> None:
         self.repairs = 0
         """How often parameters were found to differ."""
@@ -48,6 +50,7 @@ class Reconciler:
         self.remember_buffers()
 
     def remember_buffers(self) -> None:
+        """Keep a copy of the buffers for `rescue_buffers`."""
         self._good = [
             (buffer, buffer.clone()) for buffer in _buffers(self._module).values() if buffer.is_floating_point()
         ]
@@ -59,8 +62,9 @@ class Reconciler:
 
     @torch.no_grad()
     def reconcile(self, step: int, samples: int, copies: Module) -> None:
-        """`samples` counts all that this peer has merged so far. Its buffers weigh as much as the new ones.
+        """Make all peers' tensors equal.
 
+        `samples` counts all that this peer has merged so far. Its buffers weigh as much as those since the last call.
         `copies` holds models derived from the module, such as a moving average, which inherit its differences.
         """
         weight, self._samples_before = max(1, samples - self._samples_before), samples
@@ -103,19 +107,19 @@ class Reconciler:
         double = any(tensor.dtype == torch.float64 for tensor in tensors)
         vector = torch.cat([tensor.flatten().to(torch.float64 if double else torch.float32) for tensor in tensors])
         vector *= weight
-        report = Report(b"", vector.numel(), "float64" if double else "float32", sums={"weight": weight})
+        report = Report(b"", vector.numel(), "float64" if double else "float32", weights=[weight])
         encoder = VectorEncoder(self._rounds, codec)
         encoder.cover(tensors)
         if decision := self._round(key, lambda: encoder.encode(report, vector)):
             self._rounds.read_result(vector)
-            vector /= decision.plan.report.sums["weight"]
+            vector /= decision.plan.report.weights[0]
             for tensor, values in zip(tensors, vector.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(values.view(tensor.shape))
 
     def _copy(self, key: Key, tensors: list[Tensor]) -> None:
         """Take the values that most peers hold, bit for bit."""
         vector = torch.cat([as_bytes(tensor).cpu() for tensor in tensors])
-        report = Report(b"", vector.numel(), "uint8", exclusive=True, note=pack(sum(digests(tensors))))
+        report = Report(b"", vector.numel(), "uint8", "copy", checksum=sum(digests(tensors)))
         if self._round(key, lambda: Contribution(report, vector)):
             self._rounds.read_result(vector)
             for tensor, data in zip(tensors, vector.split([tensor.nbytes for tensor in tensors]), strict=True):

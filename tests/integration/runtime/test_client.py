@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_swarm.config.protocol import ProtocolConfig
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.member import Contribution
 from lightning_swarm.protocol.messages import WORK, Pace, Report
 from lightning_swarm.protocol.spec import Spec

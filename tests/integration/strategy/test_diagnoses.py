@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import lightning_swarm.training.data.stream
 from lightning_swarm import DiLoCo, SwarmStrategy
 from lightning_swarm.exchange.all_reduce import AllReduce
 from lightning_swarm.runtime.waiting import Waiter
+from lightning_swarm.telemetry.status import ClientStatus
 from lightning_swarm.training.data.batches import fingerprint
 from lightning_swarm.training.diagnostics import advice, diagnoses, outlook
 from lightning_swarm.training.diagnostics.advice import Adviser, Cost, advise
@@ -234,16 +236,13 @@ def test_long_waits_are_told_once(waits, percent, monkeypatch):
     now, messages = 0.0, []
     monkeypatch.setattr(advice, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(advice, "log", SimpleNamespace(info=messages.append))
-    waiter, links = Waiter(1, lambda: None), SimpleNamespace(bytes_sent=0, bytes_received=0)
-    node = SimpleNamespace(members=["a", "b"], member=SimpleNamespace(resting=False))
-    peer = SimpleNamespace(node=node, links=links, uploads=SimpleNamespace(sending=False))
-    adviser = Adviser(SwarmStrategy(16).settings, SimpleNamespace(peer=peer, waiter=waiter, replays=0))
+    status = ClientStatus(members=("a", "b"))
+    adviser = Adviser(SwarmStrategy(16).settings, lambda: status)
     for step, wait in enumerate(waits):
         adviser.begin_step(step, at_milestone=False)
         now += 1 + wait
-        waiter.seconds_waited += wait
-        waiter.seconds_in_transfers += wait
-        links.bytes_sent += 10**6
+        waited = status.seconds_waited + wait
+        status = replace(status, seconds_waited=waited, seconds_in_transfers=waited, bytes_sent=(step + 1) * 10**6)
         adviser.end_step()
     assert len(messages) == bool(percent)
     for message in messages:

@@ -239,6 +239,6 @@ def test_bad_plan_fails_before_training(arguments, rule):
     ],
 )
 def test_what_cannot_work_is_refused_before_connecting(configure, reason, monkeypatch):
-    monkeypatch.setattr("lightning_swarm.runtime.client.Swarm.connect", lambda *_: pytest.fail("connected"))
+    monkeypatch.setattr("lightning_swarm.runtime.client.SwarmClient.connect", lambda *_: pytest.fail("connected"))
     with pytest.raises(SwarmError, match=reason):
         train(Net(configure), swarm=SWARM, max_steps=1)

@@ -26,6 +26,8 @@ def blocks(language):
 @blocks("python")
 def test_python_runs(code):
     readers_names = {"model": Net(), "train_loader": loader(256), "torch": torch}
+    readers_names["optimizer"] = torch.optim.SGD(readers_names["model"].parameters(), lr=0.1)
+    readers_names["compute_loss"] = lambda model, batch: model.loss(*batch[1:])
     torch.save({"state_dict": Net().state_dict()}, "weights.pt")
     exec(code, readers_names | {"SwarmStrategy": lightning_swarm.SwarmStrategy} | vars(torch.optim.lr_scheduler))
 

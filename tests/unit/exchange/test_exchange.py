@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from lightning_swarm.exchange import all_reduce
 from lightning_swarm.exchange.all_reduce import AllReduce, FalseValuesError
-from lightning_swarm.exchange.codecs import CODECS
-from lightning_swarm.exchange.compressors import ErrorFeedback
+from lightning_swarm.exchange.compressors import COMPRESSIONS, ErrorFeedback, codec_of
 from lightning_swarm.protocol.member import StartExchange
 from lightning_swarm.protocol.messages import Chunk, Head, Report, decode
+from lightning_swarm.protocol.reports import MAX_GATHERED_BYTES, merge
 from lightning_swarm.protocol.screening import judge, usual_norm
 from lightning_swarm.transport.stream import BadFrameError
 
+CODECS = {name: each.codec for name, each in COMPRESSIONS.items()}
 ROOT = Head("root", "", 0, (0, 0), 0)
 WORST_ERROR = {"fp16": 2**-11, "8bit": 1 / 250, "4bit": 1 / 13.8}
 """As a share of the largest value."""
@@ -62,9 +63,9 @@ def test_codecs_decode_to_the_same_bits_on_a_gpu(name):
     assert torch.equal(CODECS[name].decode(rows).cpu(), CODECS[name].decode(rows.cpu()))
 
 
-def exchange(codec, size, vectors, norms, reducers, members, choose):
+def exchange(codec, size, vectors, norms, reducers, members, choose, report=None):
     """Deliver every piece, in a random order."""
-    report, in_flight = Report(size=size, codec=codec, norm=sum(norms.values())), []
+    report, in_flight = report or Report(size=size, codec=codec, norm=sum(norms.values())), []
 
     def sender(name):
         return lambda to, frames: in_flight.extend((name, to, header, bytearray(body)) for header, body in frames)
@@ -93,6 +94,29 @@ def test_every_member_gets_the_same_sum_in_any_order_of_arrival(count, size, cho
     result = exchange("none", size, vectors, norms, reducers, members, choose)["0"].result
     np.testing.assert_allclose(result.view(np.float32), sum(vectors.values()), atol=1e-5)
     assert all(torch.equal(vector, normal(size, int(name))) for name, vector in vectors.items())
+
+
+@given(st.lists(st.sampled_from([0, 1, 700, 4096, 9000]), min_size=2, max_size=6), st.randoms(use_true_random=False))
+def test_all_gather_gives_every_member_all_parts_in_order(sizes, choose):
+    own = {
+        str(number): np.frombuffer(choose.randbytes(min(size, 8)) * size, np.uint8)[:size]
+        for number, size in enumerate(sizes)
+    }
+    report, sources = merge({name: Report(b"", part.size, "uint8", "gather") for name, part in own.items()})
+    if sum(map(bool, sizes)) < 2:
+        assert (report.size, sources) == (0, [])
+        return
+    reducers = choose.sample(sorted(own), choose.randint(1, len(own)))
+    parts = exchange("none", 0, own, dict.fromkeys(sources, 0.0), reducers, sorted(own), choose, report)
+    assert parts["0"].result.tobytes() == b"".join(own.values())
+    assert report.parts == [size for size in sizes if size]
+
+
+def test_all_gather_past_the_limit_and_unknown_codecs_move_nothing():
+    half = Report(b"", MAX_GATHERED_BYTES // 2 + 1, "uint8", "gather")
+    assert merge({"a": half, "b": half})[0].size == 0
+    with pytest.raises(BadFrameError, match="unknown codec"):
+        codec_of(Report(codec="3bit"))
 
 
 @pytest.mark.parametrize("name", CODECS)

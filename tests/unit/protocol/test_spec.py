@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 
 from lightning_swarm import SwarmError
-from lightning_swarm.config.protocol import ProtocolConfig
 from lightning_swarm.protocol import messages as m
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.node import Mismatch, Node, Send
 from lightning_swarm.protocol.spec import Spec, pack, unpack
 from tests.support.fuzzing import damaged

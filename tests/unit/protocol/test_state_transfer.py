@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from lightning_swarm.exchange.codecs import result_bytes
+from lightning_swarm.exchange.compressors import result_bytes
 from lightning_swarm.protocol import messages as m
 from lightning_swarm.protocol.round_log import Entry
 from lightning_swarm.protocol.state_transfer import Download, Snapshot, pack_entries, unpack_entries

@@ -1,11 +1,11 @@
 """The speeds and the loss curve that a member keeps for monitors."""
 
-from lightning_swarm.protocol.messages import WORK, Head, Plan, Report, tag
+from lightning_swarm.protocol.messages import LOSS, WORK, Head, Plan, Report, Total, tag
 from lightning_swarm.telemetry.progress import MAX_CURVE_POINTS, ProgressTracker
 
 
 def plan(steps, samples, loss, **shares):
-    report = Report(samples=sum(shares.values()), sums={"s": 2 * loss, "w": 2.0})
+    report = Report(samples=sum(shares.values()), metrics={LOSS: Total(2 * loss, 2.0)})
     head = Head("", "", steps, (steps - 1, WORK), samples)
     return Plan("", head, report, {tag(name): share for name, share in shares.items()}, {}, [])
 

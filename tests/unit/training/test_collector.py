@@ -58,7 +58,7 @@ def test_batch_that_is_not_finite_leaves_no_trace(gpu, dtype, memory_format, bad
     collector = rig.collector
     assert (collector.counter.samples, collector.counter.dropped) == (4, {"not finite": 1})
     assert collector.accumulator.flags == bytes([1, 0])
-    assert read_means(collector.means.sums()) == {"factor": 1.5}
+    assert read_means(collector.means.totals()) == {"factor": 1.5}
 
 
 @any_gpu
