@@ -29,6 +29,8 @@ LATE_PEER_PATIENCE = 120
 
 
 class DigitsCNN(LightningModule):
+    """A small convolutional classifier of 8 x 8 digits."""
+
     def __init__(self, lr: float = 1e-2) -> None:
         super().__init__()
         self.lr = lr
@@ -58,6 +60,8 @@ class DigitsCNN(LightningModule):
 
 
 class Progress(Callback):
+    """Prints this peer's progress, and lets the late peer in."""
+
     def __init__(self, strategy: SwarmStrategy, late_signal: Path | None) -> None:
         self.first_step = 0
         self._strategy = strategy
@@ -80,12 +84,14 @@ class Progress(Callback):
 
 
 def digits() -> list[Subset[tuple[Tensor, ...]]]:
+    """Load the digits."""
     images, labels = load_digits(return_X_y=True)
     data = TensorDataset(torch.tensor(images / 16, dtype=torch.float32).view(-1, 1, 8, 8), torch.tensor(labels))
     return random_split(data, [0.8, 0.2], torch.Generator().manual_seed(0))
 
 
 def main(folder: Path, index: int) -> None:
+    """Train as one of the demo's peers."""
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     log.setLevel(logging.WARNING)

@@ -12,10 +12,10 @@ import msgspec
 from rich.console import Console
 from rich.live import Live
 
-from lightning_swarm.cli.connecting import until_stopped, visiting
+from lightning_swarm.cli.connecting import until_stopped, observing
 from lightning_swarm.cli.dashboard import Dashboard
 from lightning_swarm.errors import SwarmTimeoutError
-from lightning_swarm.runtime.observer import Visitor
+from lightning_swarm.runtime.observer import Observer
 from lightning_swarm.telemetry.status import Overview
 from lightning_swarm.transport.thread import NetworkThread
 
@@ -24,11 +24,11 @@ _LATE_SECONDS = 3.0
 
 
 def monitor(as_json: bool, once: bool, interval: float, **swarm: Any) -> int:
-    """Show a run until it ends or the user stops, or only once. `swarm` has the arguments of `visiting`."""
+    """Show a run until it ends or the user stops, or only once. `swarm` has the arguments of `observing`."""
     console = Console()
-    with until_stopped(), visiting(**swarm) as (visitor, thread):
-        first = thread.submit(visitor.overview()).result()
-        run_id, later = visitor.run_id or "", () if once else _follow(visitor, thread, interval)
+    with until_stopped(), observing(**swarm) as (observer, thread):
+        first = thread.submit(observer.overview()).result()
+        run_id, later = observer.run_id or "", () if once else _follow(observer, thread, interval)
         try:
             if as_json:
                 for overview in itertools.chain([first], later):
@@ -42,10 +42,10 @@ def monitor(as_json: bool, once: bool, interval: float, **swarm: Any) -> int:
     return 0
 
 
-def _follow(visitor: Visitor, thread: NetworkThread, interval: float) -> Iterator[Overview]:
+def _follow(observer: Observer, thread: NetworkThread, interval: float) -> Iterator[Overview]:
     while True:
         time.sleep(interval)
-        yield thread.submit(visitor.overview()).result()
+        yield thread.submit(observer.overview()).result()
 
 
 def _show_live(console: Console, picture: Dashboard, later: Iterable[Overview], interval: float) -> None:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lightning_swarm.cli.connecting import checking_options, run_to_visit
+from lightning_swarm.cli.connecting import checking_options, run_to_observe
 from lightning_swarm.cli.findings import Finding
 from lightning_swarm.errors import SwarmError, printable
-from lightning_swarm.runtime.observer import Visitor
+from lightning_swarm.runtime.observer import Observer
 from lightning_swarm.transport.addresses import LOOPBACK, is_loopback, is_public, place_of
 from lightning_swarm.transport.auth.access import Access, NoSecretError, choose_access
 from lightning_swarm.transport.endpoint import RECORD_SECONDS, Endpoint
@@ -52,7 +52,7 @@ def check_network(
             yield from thread.submit(_check_hosts(endpoint, connect_timeout)).result()
             if endpoint.call_back:
                 yield from thread.submit(_check_link(endpoint)).result()
-                yield thread.submit(_check_run(Visitor(endpoint, run_to_visit(run_id), _RUN_PATIENCE))).result()
+                yield thread.submit(_check_run(Observer(endpoint, run_to_observe(run_id), _RUN_PATIENCE))).result()
     except SwarmError as error:
         yield Finding("address", "FAIL", str(error))
 
@@ -149,14 +149,14 @@ def _speed(round_trip: float, bytes_a_second: float, host: str) -> Finding:
     )
 
 
-async def _check_run(visitor: Visitor) -> Finding:
+async def _check_run(observer: Observer) -> Finding:
     try:
-        overview = await visitor.overview()
+        overview = await observer.overview()
     except SwarmError as error:
         return Finding("run", "warn", str(error))
     others = [peer for peer in overview.peers if peer.role != "client"]
-    answers = await asyncio.gather(*(visitor.ask(peer.name) for peer in others))
-    text = f"{printable(repr(visitor.run_id))} is at step {overview.step:,}, peers: {len(overview.peers)}"
+    answers = await asyncio.gather(*(observer.ask(peer.name) for peer in others))
+    text = f"{printable(repr(observer.run_id))} is at step {overview.step:,}, peers: {len(overview.peers)}"
     silent = [
         f"peer {short_name(peer.name)} at {printable(', '.join(map(place_of, peer.addresses)))}"
         for peer, answer in zip(others, answers, strict=True)

@@ -13,10 +13,10 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
-from lightning_swarm.cli.connecting import visiting
+from lightning_swarm.cli.connecting import observing
 from lightning_swarm.errors import SwarmError, SwarmTimeoutError, printable
 from lightning_swarm.files import write_atomically
-from lightning_swarm.runtime.observer import Visitor
+from lightning_swarm.runtime.observer import Observer
 from lightning_swarm.runtime.state_transfer import Snapshot
 from lightning_swarm.training.state import serialization
 from lightning_swarm.training.state.weights import as_state_dict, blobs_under
@@ -28,14 +28,15 @@ _RETRY_SECONDS = 1.0
 
 
 def pull(output: Path, force: bool, wait: float, **swarm: Any) -> int:
+    """Download a swarm's weights to `output`, and return the exit status."""
     path = output.expanduser()
     _check_target(path, force)
-    with visiting(**swarm) as (visitor, thread):
-        snapshot = _download(visitor, thread, wait)
+    with observing(**swarm) as (observer, thread):
+        snapshot = _download(observer, thread, wait)
     state_dict, missing = as_state_dict(_weights_in(snapshot.blobs))
     content = {
         "format": WEIGHTS_FORMAT,
-        "run_id": visitor.run_id,
+        "run_id": observer.run_id,
         "global_step": snapshot.head.steps,
         "samples": snapshot.head.samples,
         "state_dict": state_dict,
@@ -48,7 +49,7 @@ def pull(output: Path, force: bool, wait: float, **swarm: Any) -> int:
     return 0
 
 
-def _download(visitor: Visitor, thread: NetworkThread, wait: float) -> Snapshot:
+def _download(observer: Observer, thread: NetworkThread, wait: float) -> Snapshot:
     deadline, console = time.monotonic() + wait, Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -59,17 +60,17 @@ def _download(visitor: Visitor, thread: NetworkThread, wait: float) -> Snapshot:
 
         while time.monotonic() < deadline:
             # One that sits out is behind. The coordinator's link is the busiest, and a client needs a relay.
-            peers = [peer for peer in thread.submit(visitor.overview()).result().peers if not peer.sits_out]
+            peers = [peer for peer in thread.submit(observer.overview()).result().peers if not peer.sits_out]
             for peer in sorted(peers, key=lambda peer: ["member", "coordinator", "client"].index(peer.role)):
                 bar.reset(task, description=f"Waiting for peer {short_name(peer.name)} to finish a batch")
-                if snapshot := thread.submit(visitor.download(peer.name, _choose_weights, show)).result():
+                if snapshot := thread.submit(observer.download(peer.name, _choose_weights, show)).result():
                     return snapshot
                 if time.monotonic() > deadline:
                     break
             time.sleep(_RETRY_SECONDS)
     raise SwarmTimeoutError(
         f"No member handed over the weights within {wait:g} s. Members do that between training batches, and for one "
-        "visitor at a time. Try again, or raise --wait."
+        "observer at a time. Try again, or raise --wait."
     )
 
 

@@ -14,10 +14,12 @@ T = TypeVar("T")
 
 
 def bad_value(name: str, rule: str, value: object) -> ValueError:
+    """Return the error for an option that breaks a rule."""
     return ValueError(f"{name} must be {rule}, but got {printable(repr(value))}.")
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return a whole number of at least `minimum`."""
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or not minimum <= value < 2**53:
         raise bad_value(name, f"a whole number of at least {minimum}", value)
@@ -25,6 +27,7 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def optional_count(name: str, value: Any) -> int | None:
+    """Return a whole number of at least 1, or None."""
     return None if value is None else count(name, value)
 
 
@@ -41,18 +44,21 @@ def positive(name: str, value: Any, rule: str = "a number above 0") -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Return True or False."""
     if not isinstance(value, bool):
         raise bad_value(name, "True or False", value)
     return value
 
 
 def path(name: str, value: Any) -> str | None:
+    """Return a path as text, or None."""
     if value is not None and not (isinstance(value, str | os.PathLike) and str(value).strip()):
         raise bad_value(name, "the path of a file", value)
     return None if value is None else str(value).strip()
 
 
 def names(name: str, value: Any) -> list[str]:
+    """Return a list of names, given one or several."""
     items = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(item, str) and item.strip() for item in items):
         raise bad_value(name, "a list of names", value)
@@ -60,6 +66,7 @@ def names(name: str, value: Any) -> list[str]:
 
 
 def known_keys(owner: str, keys: Iterable[Any], known: Collection[str]) -> None:
+    """Refuse a key that is not known, and suggest the nearest one that is."""
     for key in keys:
         if key not in known:
             nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.0)[0]

@@ -130,6 +130,7 @@ class Node:
 
     @property
     def is_coordinator(self) -> bool:
+        """Whether this peer coordinates its group."""
         return self._role is not None
 
     @property

@@ -27,6 +27,7 @@ class Entry:
 
     @property
     def key(self) -> Key:
+        """Where the round stands in the run."""
         return self.plan.head.key
 
     @property

@@ -92,6 +92,7 @@ class SwarmClient:
 
     @property
     def name(self) -> str:
+        """This peer's name in the swarm."""
         return self.peer.name
 
     @property

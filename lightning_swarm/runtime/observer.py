@@ -26,7 +26,7 @@ _HEAD_START_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
 
 
-class Visitor:
+class Observer:
     """Asks a run's members for an overview or a snapshot, without becoming a member.
 
     Without a `run_id`, it observes the one run that the initial peers know of.

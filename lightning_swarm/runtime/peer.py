@@ -114,9 +114,11 @@ class Peer:
             self.events.count_refusals(plan, self.node.members)
 
     def on_replay(self, step: int) -> None:
+        """Report that this peer replays the rounds that it missed."""
         self.events.emit(Replaying(step))
 
     def on_left_alone(self) -> None:
+        """Report that the others have left while this peer sat out."""
         self.events.emit(LeftAlone())
 
     def upload(self, upload: Upload) -> None:

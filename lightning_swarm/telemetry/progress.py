@@ -66,10 +66,12 @@ class ProgressTracker:
 
     @property
     def steps_per_second(self) -> float:
+        """The swarm's recent speed in steps."""
         return self._per_second(sum(period.steps for period in self._periods), [*self._periods])
 
     @property
     def samples_per_second(self) -> float:
+        """The swarm's recent speed in samples."""
         return self._per_second(sum(period.samples.total() for period in self._periods), [*self._periods])
 
     def speed_of(self, name: str) -> float:

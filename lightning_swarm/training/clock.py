@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass
 class Clock:
+    """The run's step, epoch and sample counts."""
+
     step: int = 0
     epoch: int = 0
     position: int = 0
@@ -18,16 +20,18 @@ class Clock:
 
     @property
     def in_last_step_of_epoch(self) -> bool:
+        """Whether the open step ends an epoch."""
         return self.position + 1 == self.steps_per_epoch
 
     def tick(self, samples: int) -> None:
+        """Count a step, after which the run has `samples` in all."""
         self.step += 1
         self.position += 1
         self.samples = samples
         self._roll_over()
 
     def set_epoch_length(self, samples: int | None, target_batch_size: int, limit: int | float) -> None:
-        """`limit` is the Trainer's `limit_train_batches`: a number of steps, or a fraction of them."""
+        """Derive an epoch's steps from its samples. `limit` shortens it to a number of steps, or a fraction."""
         steps = None if samples is None else math.ceil(samples / target_batch_size)
         if isinstance(limit, int):
             steps = min(limit, steps or limit)

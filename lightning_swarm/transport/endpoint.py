@@ -64,6 +64,7 @@ class Endpoint:
 
     @property
     def has_secret(self) -> bool:
+        """Whether the swarm is private."""
         return bool(self._secret)
 
     @property

@@ -31,10 +31,12 @@ class MemberState:
 
     @property
     def pace(self) -> Pace | None:
+        """The member's typical batch, once it has reported one."""
         return self.status.pace if self.status else None
 
     @property
     def batch_seconds(self) -> float:
+        """How long that batch takes."""
         return self.pace.seconds if self.pace else 0.0
 
     def deserves_trial(self, round_seconds: float) -> bool:

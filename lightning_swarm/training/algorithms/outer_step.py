@@ -12,6 +12,8 @@ _FULL_LR, _FULL_MOMENTUM, _SPARSE_LR, _FULL_KEEP = 0.7, 0.6, 2.0, 0.5
 
 @dataclass(frozen=True)
 class OuterRates:
+    """The hyperparameters of one outer step."""
+
     lr: float
     momentum: float
     keep: float
@@ -19,7 +21,7 @@ class OuterRates:
 
 
 def choose_rates(steps: int, samples: Collection[float], *, sparse: bool) -> OuterRates:
-    """Momentum helps only where peers have moved apart. One peer, or a round of one step, gets the plain mean."""
+    """Return the default rates. Momentum grows with the local steps, and one peer gets the plain mean."""
     squares = sum(each * each for each in sorted(samples))
     crowd = min(1.0, sum(sorted(samples)) ** 2 / squares - 1) if squares else 0.0
     strength, keep = crowd * min(1.0, (steps - 1) / (_FULL_SPAN - 1)), 1 + (_FULL_KEEP - 1) * crowd
@@ -29,6 +31,6 @@ def choose_rates(steps: int, samples: Collection[float], *, sparse: bool) -> Out
 
 
 def outer_step(shared: Tensor, velocity: Tensor, difference: Tensor, rates: OuterRates) -> None:
-    """Uses up `difference`. No two operations are fused, so the result has the same bits on any hardware."""
+    """Update `shared` and `velocity`, using up `difference`. Nothing is fused, so any hardware gives the same bits."""
     velocity.mul_(rates.momentum).add_(difference)
     shared.sub_(difference.add_(velocity * rates.momentum).mul_(rates.lr))

@@ -37,6 +37,7 @@ class Diagnoses:
         """The merges, the totals and the late batches when this peer's share began to be measured."""
 
     def after_batch(self) -> None:
+        """Warn if most recent batches have overflowed."""
         self._batches += 1
         if self._batches % OVERFLOW_BATCHES:
             return
@@ -54,7 +55,7 @@ class Diagnoses:
             )
 
     def after_step(self, rate: float) -> None:
-        """`rate` is the largest of all parameter groups."""
+        """Warn if `rate`, the largest of all parameter groups, stays at zero."""
         self._zero_rate_steps = 0 if rate else self._zero_rate_steps + 1
         if self._zero_rate_steps == ZERO_RATE_STEPS:
             self._warn(
@@ -64,7 +65,7 @@ class Diagnoses:
             )
 
     def after_merge(self, totals: Totals, peers: int, rate: float) -> None:
-        """`peers` is 1 while this peer sits out, of which it has been told."""
+        """Check the weights and this peer's share of the samples. `peers` is 1 while it sits out."""
         self._merges += 1
         if self._merges in WEIGHT_CHECKS:
             self._check_weights(rate)
@@ -78,6 +79,7 @@ class Diagnoses:
             self._check_share(totals.since(start), peers, late - late_before)
 
     def jumped(self) -> None:
+        """Begin measuring this peer's share anew."""
         self._in_company = None
 
     def _check_weights(self, rate: float) -> None:

@@ -12,6 +12,7 @@ from lightning_swarm.transport.names import short_name
 
 
 def greet(endpoint: Endpoint, swarm: SwarmClient, run_id: str) -> None:
+    """Say that this peer has joined or started a swarm, and how others can join."""
     how = "joined a swarm" if len(swarm.members) > 1 else "started a swarm"
     news, addresses = f"Swarm: peer {short_name(swarm.name)} has {how}.", endpoint.useful_addresses
     if endpoint.is_client:
@@ -31,6 +32,7 @@ def greet(endpoint: Endpoint, swarm: SwarmClient, run_id: str) -> None:
 
 
 def reach_of(addresses: list[str]) -> str:
+    """Say from where these addresses can be reached."""
     if any(map(is_public, addresses)):
         return f"It listens at {addresses[0].rpartition('/p2p/')[0]}."
     if all(map(is_loopback, addresses)):

@@ -47,10 +47,11 @@ class Outlook:
             self._tell(pace, alone, "for this peer alone")
 
     def jumped(self) -> None:
+        """Begin timing the steps anew."""
         self._first_step = None
 
     def after_step(self, rate: float) -> None:
-        """For schedules that cannot be worked out ahead."""
+        """Warn of a long warm-up in a schedule that could not be worked out ahead."""
         step = self._clock.step
         if self._rise and self._last_step and self._rise.goes_on(step, rate) and 2 * step > self._last_step:
             self._rise = None
@@ -98,6 +99,7 @@ class Outlook:
 
 
 def duration(seconds: float) -> str:
+    """Format a time in a unit that suits its length."""
     for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"

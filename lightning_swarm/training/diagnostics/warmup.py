@@ -17,7 +17,7 @@ _MIN_RISES = 5
 
 
 def predict_warmup(loop: TrainingLoop, clock: Clock, last_step: int | None) -> int | None:
-    """The step at which the rate first peaks, or 0 if it does not rise. None if that cannot be worked out."""
+    """Return the step at which the rate first peaks, 0 if it does not rise, or None if that cannot be known."""
     configs = [config for config in loop.schedulers if not config.reduce_on_plateau]
     if not configs:
         return 0

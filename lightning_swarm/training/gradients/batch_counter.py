@@ -20,6 +20,8 @@ _EXPLANATIONS = {
 
 @dataclass(frozen=True)
 class Work:
+    """A number of batches, and their samples."""
+
     batches: int = 0
     samples: int = 0
 
@@ -28,6 +30,8 @@ class Work:
 
 
 class BatchCounter:
+    """Counts this peer's batches as open, merged or dropped, and times them."""
+
     def __init__(self) -> None:
         self.dropped: Counter[str] = Counter()
         self.merged_samples = 0
@@ -38,6 +42,7 @@ class BatchCounter:
 
     @property
     def pace(self) -> Pace | None:
+        """The size and the median duration of the last batches, over all ranks."""
         if not self._recent:
             return None
         sizes, seconds = zip(*self._recent, strict=True)
@@ -58,6 +63,7 @@ class BatchCounter:
             raise SwarmError(f"None of the last {self._fruitless} batches gave a usable gradient: {cause}.")
 
     def close_step(self, dropped_as: str | None) -> None:
+        """End the open step, and count its batches as merged, or as dropped for the given reason."""
         self._spoilt_steps = self._spoilt_steps + bool(self.batches) if dropped_as == NOT_FINITE else 0
         if self._spoilt_steps >= MAX_SPOILT_STEPS:
             raise SwarmError(
@@ -73,6 +79,7 @@ class BatchCounter:
         return work
 
     def account(self, work: Work, dropped_as: str | None, *, quietly: bool = False) -> None:
+        """Count work as merged, or as dropped for the given reason."""
         if dropped_as:
             self._drop(dropped_as, work.batches, quietly=quietly)
         else:

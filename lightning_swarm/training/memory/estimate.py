@@ -19,6 +19,8 @@ _EIGHT_BIT_BYTES = 2 * (1 + 4 / 256)  # Two moments, with a scale for each block
 
 @dataclass(frozen=True)
 class Estimate:
+    """The bytes that training needs on the device, by purpose."""
+
     weights: int
     gradients: int
     accumulator: int
@@ -31,6 +33,7 @@ class Estimate:
 
     @property
     def to_come(self) -> int:
+        """All but the weights, which are in place when training starts."""
         return self.gradients + self.accumulator + self.optimizer_state + self.compression + self.outer_state
 
     def __str__(self) -> str:
@@ -43,12 +46,13 @@ class Estimate:
 
 
 def size(count: float) -> str:
+    """Format a number of bytes."""
     unit, name = next(((unit, name) for unit, name in [(1e9, "GB"), (1e6, "MB")] if count >= unit), (1e3, "kB"))
     return f"{count / unit:.1f} {name}"
 
 
 def estimate(module: Module, optimizers: Sequence[Optimizer], settings: Settings, device: torch.device) -> Estimate:
-    """Without optimizers, as when the weights alone do not fit, Adam is assumed."""
+    """Estimate the device's memory. Without optimizers, as when the weights alone do not fit, Adam is assumed."""
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     values, gradients = sum(p.numel() for p in trained), sum(p.nbytes for p in trained)
     state = sum(
@@ -75,6 +79,7 @@ def estimate(module: Module, optimizers: Sequence[Optimizer], settings: Settings
 
 
 def report(needs: Estimate, settings: Settings, device: torch.device) -> None:
+    """Log the estimate, as a warning if it exceeds the free memory."""
     free = psutil.virtual_memory().available
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -98,6 +103,7 @@ def explain_out_of_memory(
 
 
 def savings(needs: Estimate, settings: Settings, device: torch.device) -> str:
+    """List the settings that would save memory, and how much."""
     saved = {
         'memory={"optimizer_state": "8bit"}': needs.optimizer_state - 1.01 * _EIGHT_BIT_BYTES * needs.trained_values,
         "offload_optimizer=True": needs.optimizer_state * (device.type != "cpu"),

@@ -18,6 +18,8 @@ from lightning_swarm.training.state.serialization import as_bytes
 
 
 class Array(msgspec.Struct, array_like=True):
+    """A tensor as plain data."""
+
     dtype: str
     shape: list[int]
     data: bytes
@@ -28,10 +30,11 @@ State = list[list[Array]]
 
 
 class NotPoolableError(Exception):
-    """The message says why."""
+    """A metric's state cannot be sent. The message says why."""
 
 
 def read_state(metric: Metric, max_bytes: int) -> State:
+    """Return a metric's state as plain data, or raise `NotPoolableError`."""
     states = []
     for owner, name, reduction in _states(metric):
         value = getattr(owner, name)
@@ -50,6 +53,7 @@ def read_state(metric: Metric, max_bytes: int) -> State:
 
 
 def state_bytes(state: State) -> int:
+    """Return the size of a state's tensors."""
     return sum(len(array.data) for arrays in state for array in arrays)
 
 

@@ -14,11 +14,12 @@ _WITHOUT_COUNTERPART = ("amsgrad", "maximize")
 
 
 def is_bitsandbytes(optimizer: Optimizer) -> bool:
+    """Whether the optimizer is one of bitsandbytes'."""
     return hasattr(optimizer, "is_paged")
 
 
 def convert(optimizer: Optimizer, state: str) -> Optimizer:
-    """The two share their list of groups, so that schedulers and the user's references go on working."""
+    """Return the bitsandbytes counterpart. The two share their groups, so schedulers and references keep working."""
     name, groups = type(optimizer).__name__, optimizer.param_groups
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         raise SwarmError(
@@ -39,6 +40,7 @@ def convert(optimizer: Optimizer, state: str) -> Optimizer:
 
 
 def fill_in_defaults(optimizer: Optimizer) -> None:
+    """Give groups that were made for a torch optimizer the settings that bitsandbytes expects."""
     for group in optimizer.param_groups:
         group.update(optimizer.defaults | group)
 

@@ -1,6 +1,6 @@
 """Keeping an optimizer's state in host memory, without the optimizer's knowledge.
 
-Optimizers make their state where the parameters are. So the parameters visit the host for the length of an update.
+Optimizers make their state where the parameters are. So the parameters move to the host for the length of an update.
 """
 
 import contextlib
@@ -12,16 +12,17 @@ from torch.optim import Optimizer
 
 
 def is_on_host(tensor: Tensor) -> bool:
+    """Whether a tensor is in host memory."""
     return tensor.is_cpu
 
 
 @contextlib.contextmanager
 def on_host(optimizer: Optimizer, *, for_update: bool) -> Iterator[None]:
-    """Unless `for_update`, only the parameters' place changes, as loading a state needs, and no value is copied."""
+    """Move an optimizer's parameters to the host for a while. Unless `for_update`, their values are not copied."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    visitors = [p for p in parameters if not is_on_host(p) and (p.grad is not None or not for_update)]
-    homes = [(parameter.data, parameter.grad) for parameter in visitors]
-    for parameter, (data, gradient) in zip(visitors, homes, strict=True):
+    offloaded = [p for p in parameters if not is_on_host(p) and (p.grad is not None or not for_update)]
+    homes = [(parameter.data, parameter.grad) for parameter in offloaded]
+    for parameter, (data, gradient) in zip(offloaded, homes, strict=True):
         parameter.grad = None
         parameter.data = _host_copy(data) if for_update else torch.empty_like(data, device="cpu")
         parameter.grad = _host_copy(gradient) if for_update and gradient is not None else None
@@ -30,7 +31,7 @@ def on_host(optimizer: Optimizer, *, for_update: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        for parameter, (data, gradient) in zip(visitors, homes, strict=True):
+        for parameter, (data, gradient) in zip(offloaded, homes, strict=True):
             parameter.grad = None
             parameter.data = data.copy_(parameter.data) if for_update else data
             parameter.grad = gradient

@@ -12,6 +12,7 @@ Rates = list[dict[str, float | tuple[float, ...]]]
 
 
 def set_rate(group: dict[str, Any], key: str, value: Any) -> None:
+    """Set a group's hyperparameter, in place if it is a tensor."""
     if isinstance(group.get(key), Tensor):
         group[key].fill_(value)
     else:
@@ -19,6 +20,7 @@ def set_rate(group: dict[str, Any], key: str, value: Any) -> None:
 
 
 def read_rates(optimizers: Sequence[Optimizer]) -> Rates:
+    """Return every numeric hyperparameter of every group."""
     rates: Rates = []
     for optimizer in optimizers:
         for group in optimizer.param_groups:

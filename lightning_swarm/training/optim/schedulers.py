@@ -28,12 +28,14 @@ _OTHER_LISTS = ("_last_lr", "_schedulers", "_milestones", "_schedule_phases")
 
 
 def nested(scheduler: Any) -> Iterator[Any]:
+    """Yield a scheduler, and all those inside it."""
     yield scheduler
     for inner in getattr(scheduler, "_schedulers", ()):
         yield from nested(inner)
 
 
 def optimizer_of(scheduler: Any, optimizers: Sequence[Optimizer]) -> Optimizer | None:
+    """Return the one of `optimizers` that a scheduler drives, if any."""
     # Through the groups, since a scheduler may hold a wrapper around the optimizer.
     return next((each for each in optimizers if each.param_groups is scheduler.optimizer.param_groups), None)
 
@@ -202,6 +204,7 @@ def _move(scheduler: Any, optimizer: Optimizer, models: list[int], ratios: list[
 
 
 def attach(scheduler: Any, optimizer: Optimizer) -> None:
+    """Point a scheduler at an optimizer."""
     scheduler.optimizer = optimizer
     if not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         # Any scheduler marks the optimizer on construction, and torch warns about one without the mark.
@@ -209,6 +212,8 @@ def attach(scheduler: Any, optimizer: Optimizer) -> None:
 
 
 class SchedulerBindings:
+    """Keeps each scheduler on its curve while its optimizer or that optimizer's groups are replaced."""
+
     def __init__(self) -> None:
         self._bindings: list[_Binding] = []
         self._optimizers: list[Optimizer] = []

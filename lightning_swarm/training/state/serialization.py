@@ -23,6 +23,7 @@ class _NotDataError(Exception):
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor's bytes in row-major order, without a copy where it is stored so."""
     flat = tensor.detach().reshape(-1)
     return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
@@ -66,7 +67,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[list[np.ndarray], list[str]]:
 
 
 def unflatten(blobs: list[np.ndarray]) -> Any:
-    """The tensors of the result share the memory of `blobs`."""
+    """Rebuild what `flatten` took apart. The tensors of the result share the memory of `blobs`."""
 
     def rebuild(node: Any) -> Any:
         if not isinstance(node, list):

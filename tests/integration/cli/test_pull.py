@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_swarm import DiLoCo
 from lightning_swarm.cli.main import main
-from lightning_swarm.runtime import observer as visitor
+from lightning_swarm.runtime import observer
 from tests.support.commands import training
 from tests.support.harness import Net, assert_one_model, on, wait_until, weights_of
 
@@ -34,8 +34,8 @@ class Tied(Net):
 def test_pulled_file_loads_strictly_and_holds_the_weights_of_its_step(peers, tmp_path, capsys, monkeypatch):
     started = [training(peers, tmp_path / "stop", model=Tied(seed=5), together=2) for _ in range(2)]
     wait_until((tmp_path / "stepped").exists)
-    received, fill = [], visitor._fill
-    monkeypatch.setattr(visitor, "_fill", lambda stream, blobs, _: fill(stream, blobs, received.append))
+    received, fill = [], observer._fill
+    monkeypatch.setattr(observer, "_fill", lambda stream, blobs, _: fill(stream, blobs, received.append))
     Path("weights.pt").write_text("mine")
     assert main(["pull", *peers.addresses]) == 1
     assert "add --force" in capsys.readouterr().err
@@ -79,7 +79,7 @@ def test_pull_gives_up_on_a_busy_member_which_trains_on(peers, tmp_path, capsys,
 
     peer = training(peers, tmp_path / "stop", callbacks=[on("on_train_batch_start", hang, step=2)])
     wait_until((tmp_path / "busy").exists)
-    monkeypatch.setattr(visitor, "TURN_SECONDS", 0.2)
+    monkeypatch.setattr(observer, "TURN_SECONDS", 0.2)
     assert main(["pull", *peers.addresses, "--wait=0.1"]) == 1
     assert "No member handed over the weights within 0.1 s" in capsys.readouterr().err
     assert not Path("weights.pt").exists()
