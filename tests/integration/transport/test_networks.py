@@ -11,7 +11,7 @@ import torch
 from benchmarks import network
 from lightning_swarm.transport.auth.access import choose_access
 from lightning_swarm.transport.seed import running
-from tests.support.harness import Net, assert_matches_replay, assert_one_model, on, train, wait_until, weights_of
+from tests.support.harness import Net, assert_matches_replay, assert_one_model, on, train, wait_until
 
 pytestmark = pytest.mark.skipif(not network.is_available(), reason="needs root, iproute2 and nftables")
 SWARM = {"target_batch_size": 48}
@@ -187,13 +187,10 @@ def test_peer_with_a_very_slow_link_sits_out_and_still_ends_with_the_model(site)
             on("on_train_batch_start", lambda *_: slow.shape(0.15), step=2),
             on("on_train_batch_start", lambda *_: slow.shape(2), step=20),  # Or the others would not stay for it.
         ]
-        common = {"model": wide_net(4000), "max_steps": 25, "extra": lambda _, model: weights_of(model)}
-        started = [site.start(host, swarm, 3, hooks * (host is hosts[0]), **common) for host in hosts]
+        started = [
+            site.start(host, swarm, 3, hooks * (host is hosts[0]), model=wide_net(4000), max_steps=25) for host in hosts
+        ]
         records = [each.result() for each in started]
-    if records[2].said("in place of its own"):
-        # Its halt was stuck behind the last pieces of an exchange, so it alone took that step, and then downloaded.
-        del records[2].weights[max(records[2].weights.keys() - {25})]
-        records[2].weights[25] = records[2].extra
     assert_one_model(*records)
     assert records[2].said("its link is far slower than the others'. It would be useful with")
     assert records[2].weights[25].equal(records[0].weights[25])
