@@ -1,6 +1,7 @@
 PYTHON ?= python3
 GPUS ?= 1
 BIN := .venv/bin
+_GPU_PYTHON := $(or $(GPU_PYTHON),$(BIN)/python)
 
 .PHONY: demo test test-all test-gpu test-oldest lint check-package benchmark
 
@@ -13,9 +14,11 @@ test: .venv/installed
 test-all: .venv/installed
 	$(BIN)/pytest -n 3 -m ""
 
-test-gpu: .venv/installed
-	$(BIN)/python -c "import torch; assert torch.cuda.device_count() >= $(GPUS), 'torch sees too few GPUs'"
-	$(BIN)/pytest -m gpu
+# With GPU_PYTHON=python3, this uses that interpreter's packages, and installs nothing.
+test-gpu: $(if $(GPU_PYTHON),,.venv/installed)
+	$(_GPU_PYTHON) -c "import torch; assert torch.cuda.device_count() >= $(GPUS), 'torch sees too few GPUs'"
+	$(_GPU_PYTHON) -m pytest -m gpu -n auto --maxprocesses 8
+	$(_GPU_PYTHON) -m benchmarks.gpu
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 2 -k "not example"

@@ -195,7 +195,7 @@ def isolate(environment: Environment) -> list[str]:
 
 
 def check_readme(environment: Environment) -> None:
-    """Train the README's script on two peers, with the monitor and the doctor as visitors."""
+    """Train the README's script on two peers, with the monitor and the doctor as observers."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     readme = next(block for block in blocks if "trainer.fit(model, train_loader)" in block)
     (environment.folder / "train.py").write_text(SCRIPT.format(readme=readme))

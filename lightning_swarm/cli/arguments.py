@@ -35,7 +35,7 @@ def parse(argv: list[str]) -> dict[str, Any]:
     _pull(add("pull", "Save a swarm's current weights to a file. This needs none of the model's code.", _SECRETS))
     summary = "Check this machine's installation and devices, and its way to a swarm if an address is known."
     _listening(doctor := add("doctor", summary, _SECRETS))
-    _visiting(doctor)
+    _observing(doctor)
 
     given = vars(parser.parse_args(argv))
     if given["command"] == "launch" and not given["module"] and not Path(given["script"]).is_file():
@@ -72,7 +72,7 @@ def _monitor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval", type=_seconds, default=1.0, metavar="SECONDS", help="the time between updates (default: 1)"
     )
-    _visiting(parser)
+    _observing(parser)
 
 
 def _pull(parser: argparse.ArgumentParser) -> None:
@@ -87,10 +87,10 @@ def _pull(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to keep asking members that are busy, as in validation (default: 600)",
     )
-    _visiting(parser)
+    _observing(parser)
 
 
-def _visiting(parser: argparse.ArgumentParser) -> None:
+def _observing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "address",
         nargs="*",

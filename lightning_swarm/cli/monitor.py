@@ -12,7 +12,7 @@ import msgspec
 from rich.console import Console
 from rich.live import Live
 
-from lightning_swarm.cli.connecting import until_stopped, observing
+from lightning_swarm.cli.connecting import observing, until_stopped
 from lightning_swarm.cli.dashboard import Dashboard
 from lightning_swarm.errors import SwarmTimeoutError
 from lightning_swarm.runtime.observer import Observer

@@ -16,8 +16,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from lightning_swarm.cli.connecting import observing
 from lightning_swarm.errors import SwarmError, SwarmTimeoutError, printable
 from lightning_swarm.files import write_atomically
+from lightning_swarm.protocol.state_transfer import Snapshot
 from lightning_swarm.runtime.observer import Observer
-from lightning_swarm.runtime.state_transfer import Snapshot
 from lightning_swarm.training.state import serialization
 from lightning_swarm.training.state.weights import as_state_dict, blobs_under
 from lightning_swarm.transport.names import short_name

@@ -15,7 +15,7 @@ from lightning_swarm.exchange.compressors import codec_of, result_bytes
 from lightning_swarm.exchange.norms import norm_of
 from lightning_swarm.protocol.member import StartExchange
 from lightning_swarm.protocol.messages import Chunk, encode
-from lightning_swarm.transport.stream import BadFrameError, Frame
+from lightning_swarm.transport.frames import BadFrameError, Frame
 
 CHUNK_BYTES = 1 << 19
 # A codec means slow links. There, a small slice is cut up too, so that its first sums travel while parts still come in.

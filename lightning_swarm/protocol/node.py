@@ -134,7 +134,7 @@ class Node:
         return self._role is not None
 
     @property
-    def has_company(self) -> bool:
+    def has_peers(self) -> bool:
         """Whether another peer may want this one's results."""
         return len(self.members) > 1 or bool(self._missing())
 

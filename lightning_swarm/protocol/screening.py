@@ -24,7 +24,7 @@ def usual_norm(reports: Mapping[str, Report], head: Head) -> tuple[int, float]:
     )
 
 
-def judge(reports: Mapping[str, Report], head: Head, target: int, span: int = 1) -> dict[str, Refusal]:
+def screen_reports(reports: Mapping[str, Report], head: Head, target: int, span: int = 1) -> dict[str, Refusal]:
     """Return the members whose updates must be left out, each with the reason.
 
     The round covers `span` steps of `target` samples. The reports have one merge key.

@@ -106,10 +106,10 @@ class SwarmClient:
         return self.peer.participant.outdated
 
     @property
-    def has_company(self) -> bool:
+    def has_peers(self) -> bool:
         """Whether another peer may want this one's results."""
         with self.peer.lock:
-            return self.peer.node.has_company
+            return self.peer.node.has_peers
 
     @property
     def applied(self) -> Head:
@@ -143,7 +143,7 @@ class SwarmClient:
         with self.peer.lock:
             return any(entry.key == key for entry in self.peer.node.member.round_log.backlog)
 
-    def plainly_wants_more(self, key: Key, samples: int) -> bool:
+    def wants_more(self, key: Key, samples: int) -> bool:
         """Check, without the lock, whether the round needs another batch. If False, `run_round` has the answer."""
         self._check_interrupt()
         return not self.peer.failure and self.peer.participant.wants_more(key, samples)

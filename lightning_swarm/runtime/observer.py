@@ -11,7 +11,7 @@ from lightning_swarm.errors import SwarmError, SwarmTimeoutError, printable
 from lightning_swarm.protocol.messages import StateOffer
 from lightning_swarm.protocol.state_transfer import Snapshot, pieces_of
 from lightning_swarm.runtime.discovery import Directory
-from lightning_swarm.runtime.observer_service import OVERVIEW, PIECE_BYTES, SNAPSHOT, TURN_SECONDS
+from lightning_swarm.runtime.observer_service import OVERVIEW, PIECE_BYTES, REPLY_SECONDS, SNAPSHOT
 from lightning_swarm.telemetry.status import EventView, Overview
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS
 from lightning_swarm.transport.endpoint import Endpoint, first_true
@@ -78,7 +78,7 @@ class Observer:
         """Fill the first blob of a member's snapshot, and then those that `choose` picks. None if that fails."""
         with contextlib.suppress(*NETWORK_ERRORS, BadFrameError):
             async with self._endpoint.gate.call(identity_of(name), SNAPSHOT) as stream:
-                offer: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), TURN_SECONDS)
+                offer: StateOffer = await asyncio.wait_for(stream.receive(StateOffer), REPLY_SECONDS)
                 if offer.head is None or not offer.sizes or offer.sizes[0] > _MAX_OUTLINE_BYTES:
                     return None
                 blobs = _reserve(offer.sizes)
@@ -126,7 +126,7 @@ def _reserve(sizes: list[int]) -> list[np.ndarray]:
 async def _fill(stream: Stream, blobs: Iterable[np.ndarray], progress: Callable[[int], None]) -> None:
     done = 0
     for piece in pieces_of(blobs, PIECE_BYTES):
-        _, body = await asyncio.wait_for(stream.read(PIECE_BYTES), TURN_SECONDS)
+        _, body = await asyncio.wait_for(stream.read(PIECE_BYTES), REPLY_SECONDS)
         if len(body) != piece.size:
             raise BadFrameError("a piece of state that was not announced")
         piece.data[:] = body

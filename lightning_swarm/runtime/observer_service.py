@@ -23,7 +23,7 @@ OBSERVER = "an observer"
 
 MAX_OVERVIEWS_A_SECOND = 20
 PIECE_BYTES = 1 << 17
-TURN_SECONDS = 60.0
+REPLY_SECONDS = 60.0
 """The longest that either side waits for the other."""
 # The most of an observer's download that is in flight, and its speed while an exchange needs the link.
 _WINDOW_BYTES = 1 << 19
@@ -80,7 +80,7 @@ class ObserverService:
         """Send the sizes and the first blob, which describes the others. Return those that the observer asks for."""
         copied, gone = asyncio.create_task(inbox.get()), asyncio.create_task(stream.read(0))
         try:
-            await asyncio.wait([copied, gone], timeout=TURN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([copied, gone], timeout=REPLY_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         finally:
             copied.cancel()
             gone.cancel()
@@ -90,7 +90,7 @@ class ObserverService:
         blobs = snapshot.blobs
         await stream.send(StateOffer(0, snapshot.head, [blob.size for blob in blobs]))
         await self._send(stream, blobs[:1])
-        wanted = await asyncio.wait_for(stream.receive(set[Count]), TURN_SECONDS)
+        wanted = await asyncio.wait_for(stream.receive(set[Count]), REPLY_SECONDS)
         if max(wanted, default=0) >= len(blobs):
             raise BadFrameError("a request for state that was not offered")
         return [blobs[position] for position in sorted(wanted)]
@@ -101,7 +101,7 @@ class ObserverService:
 
         async def drain(down_to: int) -> None:
             while sum(under_way) > down_to:
-                await asyncio.wait_for(stream.read(0), TURN_SECONDS)
+                await asyncio.wait_for(stream.read(0), REPLY_SECONDS)
                 under_way.popleft()
 
         for piece in pieces_of(blobs, PIECE_BYTES):
@@ -109,6 +109,6 @@ class ObserverService:
             due = time.monotonic() + piece.size / _BYTES_A_SECOND_IN_EXCHANGE
             while self._member.plan and time.monotonic() < due:
                 await asyncio.sleep(_POLL_SECONDS)
-            await asyncio.wait_for(stream.write(b"", piece.data), TURN_SECONDS)
+            await asyncio.wait_for(stream.write(b"", piece.data), REPLY_SECONDS)
             under_way.append(piece.size + _PIECE_OVERHEAD_BYTES)
         await drain(0)

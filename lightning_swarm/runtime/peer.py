@@ -18,7 +18,6 @@ from lightning_swarm.protocol.node import Arrived, Departed, Effect, Mismatch, N
 from lightning_swarm.protocol.participant import Participant
 from lightning_swarm.protocol.spec import Spec
 from lightning_swarm.protocol.state_transfer import Download, Upload
-from lightning_swarm.runtime import state_transfer
 from lightning_swarm.runtime.discovery import Directory
 from lightning_swarm.runtime.observer_service import OBSERVER, ObserverService
 from lightning_swarm.telemetry.events import (
@@ -41,7 +40,7 @@ from lightning_swarm.transport.links import Links
 from lightning_swarm.transport.names import identity_of, new_name
 from lightning_swarm.transport.reception import Contact
 
-_CONTROL = "control"
+_CONTROL, _STATE = "control", "state"
 _TICK_SECONDS = 0.05
 _MAX_RESTARTS_A_MINUTE = 5
 
@@ -127,7 +126,7 @@ class Peer:
             self._observers.deliver(upload.snapshot)
         else:
             frames = self.uploads.frames(upload.receiver, upload.request_id, upload.snapshot)
-            self.links.send(upload.receiver, state_transfer.CHANNEL, frames)
+            self.links.send(upload.receiver, _STATE, frames)
 
     def flush(self) -> None:
         """Carry out the node's effects."""
@@ -168,7 +167,7 @@ class Peer:
             case Departed(peer, said_goodbye):
                 self.events.emit(PeerLeft(peer, len(self.node.members), said_goodbye))
                 self.exchanges.forget(peer)
-                self.links.hang_up(peer, state_transfer.CHANNEL)
+                self.links.hang_up(peer, _STATE)
                 if not said_goodbye:
                     self._disconnect(peer)
             case Silent(peer):
@@ -246,7 +245,7 @@ class Peer:
             await self._endpoint.gate.daemon.exited()
             with self._event() as now:
                 deaths.append(now)
-                if self.node.has_company:
+                if self.node.has_peers:
                     self.node.await_reunion(2, now)
         raise SwarmError(
             f"hivemind's network daemon (p2pd) has exited {len(deaths)} times within a minute. "

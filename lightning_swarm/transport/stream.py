@@ -14,9 +14,7 @@ from typing import Any
 
 import msgspec
 
-from lightning_swarm.transport.frames import BadFrameError, Frame, parse
-
-__all__ = ["BadFrameError", "Frame", "Stream"]
+from lightning_swarm.transport.frames import BadFrameError, parse
 
 MAX_HEADER_BYTES = 8 << 20
 MAX_BODY_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.messages import WORK, Head, Key, Message, Pace, Quota, Refusal, Report, Status
 from lightning_swarm.protocol.reports import majority_report, merge_key
-from lightning_swarm.protocol.screening import judge
+from lightning_swarm.protocol.screening import screen_reports
 
 # A member this few steps behind is waited for, or it might chase a fast swarm for ever.
 _CATCH_UP_STEPS = 2
@@ -127,7 +127,7 @@ class RoundScheduler(ABC, Generic[S]):
         if key[1] != WORK:
             return key, {name: each for name, each in agreeing.items() if math.isfinite(each.norm)} or agreeing
         self._previous_signature = standard.layout_signature
-        refused = judge(agreeing, self.head, self._config.target_batch_size, self._span)
+        refused = screen_reports(agreeing, self.head, self._config.target_batch_size, self._span)
         for name in sorted(reports.keys() - agreeing.keys() | refused.keys()):
             if name in refused or reports[name].samples:
                 self.refused[name] = refused.get(name, "another shape")

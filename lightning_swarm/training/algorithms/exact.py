@@ -46,7 +46,7 @@ class ExactAlgorithm:
         """Whether the step plainly needs another batch. This waits for nothing. If False, `poll` has the answer."""
         rounds = self._rounds
         return rounds.replica.on_rank_zero(
-            lambda: rounds.client.plainly_wants_more((step, WORK), self._gradients.expected_samples)
+            lambda: rounds.client.wants_more((step, WORK), self._gradients.expected_samples)
         )
 
     def poll(self, step: int, at_milestone: Callable[[], bool]) -> Update | RoundStatus:

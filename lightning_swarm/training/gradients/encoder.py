@@ -42,7 +42,7 @@ class VectorEncoder:
         self._rows = None
         if self._rounds.replica.rank:
             return Contribution(report)
-        if alone := not self._rounds.client.has_company:
+        if alone := not self._rounds.client.has_peers:
             self.reset()
             if not final:
                 return Contribution(report, solo=True)

@@ -57,7 +57,7 @@ def test_pulled_file_loads_strictly_and_holds_the_weights_of_its_step(peers, tmp
     assert not list(tmp_path.glob(".*"))
 
 
-def test_visitors_of_a_diloco_run_get_its_shared_weights_and_its_loss(peers, tmp_path, capsys):
+def test_observers_of_a_diloco_run_get_its_shared_weights_and_its_loss(peers, tmp_path, capsys):
     swarm = {"algorithm": DiLoCo(sync_every=2, warmup_steps=0)}
     started = [training(peers, tmp_path / "stop", swarm, together=2) for _ in range(2)]
     wait_until((tmp_path / "stepped").exists)
@@ -79,7 +79,7 @@ def test_pull_gives_up_on_a_busy_member_which_trains_on(peers, tmp_path, capsys,
 
     peer = training(peers, tmp_path / "stop", callbacks=[on("on_train_batch_start", hang, step=2)])
     wait_until((tmp_path / "busy").exists)
-    monkeypatch.setattr(observer, "TURN_SECONDS", 0.2)
+    monkeypatch.setattr(observer, "REPLY_SECONDS", 0.2)
     assert main(["pull", *peers.addresses, "--wait=0.1"]) == 1
     assert "No member handed over the weights within 0.1 s" in capsys.readouterr().err
     assert not Path("weights.pt").exists()

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,7 @@ def test_overflows_skips_changes_manual_optimization_and_resume_reach_every_rank
     changes = {2: scenarios.add_group, 5: scenarios.other_class}
 
     def job():
+        warnings.filterwarnings("ignore", "`training_step` returned `None`")
         common = {
             "accelerator": accelerator,
             "devices": 2,

@@ -186,7 +186,8 @@ def test_drift_of_the_shared_weights_is_noticed_and_removed(peers):
     def nudge(trainer, module):
         trainer.strategy._fit.state.shared._shared[module.head.bias] += 1e-3
 
-    own = {"callbacks": [on("on_after_backward", nudge, step=5)]}
+    # This hook fires once in each step, even in one that has no batch of this peer.
+    own = {"callbacks": [on("on_before_zero_grad", nudge, step=5)]}
     records = peers.train(DILOCO, {}, own, {}, data=loader(8, 2048), max_steps=28)
     assert [record.stats.repairs for record in records] == [1, 1, 1]
     assert records[0].shared[20].equal(records[1].shared[20])

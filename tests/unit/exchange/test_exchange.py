@@ -14,8 +14,8 @@ from lightning_swarm.exchange.compressors import COMPRESSIONS, ErrorFeedback, co
 from lightning_swarm.protocol.member import StartExchange
 from lightning_swarm.protocol.messages import Chunk, Head, Report, decode
 from lightning_swarm.protocol.reports import MAX_GATHERED_BYTES, merge
-from lightning_swarm.protocol.screening import judge, usual_norm
-from lightning_swarm.transport.stream import BadFrameError
+from lightning_swarm.protocol.screening import screen_reports, usual_norm
+from lightning_swarm.transport.frames import BadFrameError
 
 CODECS = {name: each.codec for name, each in COMPRESSIONS.items()}
 ROOT = Head("root", "", 0, (0, 0), 0)
@@ -186,4 +186,4 @@ def test_values_that_belie_their_norm_are_rejected(chunk, value):
 def test_verdicts(usual, offers, refused):
     head = Head("", "", 0, (0, 0), 0, usual_norm({"": Report(samples=1, norm=usual)}, ROOT))
     reports = {str(number): Report(samples=samples, norm=norm) for number, (samples, norm) in enumerate(offers)}
-    assert judge(reports, head, 32) == refused
+    assert screen_reports(reports, head, 32) == refused
