@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning_swarm.errors import SwarmError
-from lightning_swarm.runtime.observer import Visitor
+from lightning_swarm.runtime.observer import Observer
 from lightning_swarm.transport.addresses import LOOPBACK
 from lightning_swarm.transport.auth.access import choose_access
 from lightning_swarm.transport.auth.invite import INVITE_VARIABLE, given_invite
@@ -15,7 +15,7 @@ from lightning_swarm.transport.thread import NetworkThread
 
 @contextlib.contextmanager
 def checking_options() -> Iterator[None]:
-    """What would stop the strategy's constructor stops a command, in the same words."""
+    """Turn an invalid option's `ValueError` into a `SwarmError`, so that commands use the strategy's words."""
     try:
         yield
     except ValueError as error:
@@ -23,22 +23,24 @@ def checking_options() -> Iterator[None]:
 
 
 def until_stopped() -> contextlib.AbstractContextManager[None]:
-    """For a command whose normal end is Ctrl-C or SIGTERM."""
+    """Treat Ctrl-C and SIGTERM as a command's normal end."""
     return contextlib.suppress(KeyboardInterrupt, SystemExit)
 
 
 @contextlib.contextmanager
-def visiting(
+def observing(
     address: list[str], run_id: str | None, secret_file: str | None, open: bool, connect_timeout: float
-) -> Iterator[tuple[Visitor, NetworkThread]]:
+) -> Iterator[tuple[Observer, NetworkThread]]:
+    """Connect to a swarm as an observer, through `address` or the invite."""
     with checking_options():
         access = choose_access(LOOPBACK, address, only_given=True, secret_file=secret_file, open=open)
     if not access.initial_peers:
         raise SwarmError(f"Which swarm? Set {INVITE_VARIABLE} to its invite, or give the address of one of its peers.")
     # As a client it accepts no calls, and holds no part of the DHT that would vanish with it.
     with running(replace(access, client_mode=True), connect_timeout) as (endpoint, thread):
-        yield Visitor(endpoint, run_to_visit(run_id), connect_timeout), thread
+        yield Observer(endpoint, run_to_observe(run_id), connect_timeout), thread
 
 
-def run_to_visit(run_id: str | None) -> str | None:
+def run_to_observe(run_id: str | None) -> str | None:
+    """Return the run id that was given, or else the invite's."""
     return invite.run_id if run_id is None and (invite := given_invite()) else run_id

@@ -11,7 +11,7 @@ from typing import IO
 
 import torch
 
-from lightning_swarm.config.protocol import STARTING_PEERS_VARIABLE
+from lightning_swarm.protocol.config import STARTING_PEERS_VARIABLE
 from lightning_swarm.transport.auth.access import INITIAL_PEERS_VARIABLES
 from lightning_swarm.transport.auth.invite import given_invite
 from lightning_swarm.transport.seed import seed_node
@@ -22,7 +22,11 @@ _MAX_LINE = 1 << 16
 
 
 def launch(script: str, arguments: Sequence[str], peers: int, *, module: bool, late_peers: int = 0) -> int:
-    """Return the first exit status that is not 0. The first peer has the terminal, and the others' lines are marked."""
+    """Run `peers` copies of a script as one swarm, and return the first exit status that is not 0.
+
+    The first peer has the terminal, and the others' lines are marked. The first step does not wait for the last
+    `late_peers`.
+    """
     processes: list[subprocess.Popen[bytes]] = []
     with contextlib.ExitStack() as stack:
         addresses = [] if given_invite() else stack.enter_context(seed_node())

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_swarm.exchange.codecs import result_bytes
 from lightning_swarm.protocol.messages import (
     WORK,
     Done,
@@ -35,12 +34,12 @@ class Contribution:
     vector: Any = None
     """Encoded, if the report names a codec."""
     solo: bool = False
-    """Made by a member that is alone, which has neither measured nor encoded its vector."""
+    """Whether the member was alone, and so skipped encoding its vector and taking its norm."""
 
 
 @dataclass(frozen=True)
 class StartExchange:
-    """A plan, with names in the place of tags."""
+    """Effect: run this member's part of a plan's all-reduce. Members are given by name, not by tag."""
 
     attempt: str
     report: Report
@@ -48,19 +47,23 @@ class StartExchange:
     reducers: list[str]
     receivers: list[str]
     vector: Any
+    resend: bool = False
+    """Whether the one source's vector is the round's encoded result, which is passed on as it is."""
 
 
 @dataclass(frozen=True)
 class AbortExchange:
-    pass
+    """Effect: abandon the all-reduce under way."""
 
 
 class Member:
+    """Follows one coordinator: reports this peer's status to it, and carries out its quotas and plans."""
+
     def __init__(
         self,
         name: str,
         head: Head,
-        tell_leader: Callable[[Message], None],
+        tell_coordinator: Callable[[Message], None],
         act: Callable[[StartExchange | AbortExchange], None],
     ) -> None:
         self.round_log = RoundLog(head)
@@ -71,31 +74,36 @@ class Member:
         self.key: Key | None = None
         self.contribution: Contribution | None = None
         self.quota: Quota | None = None
-        self.share: StandingQuota | None = None
+        self.standing_quota: StandingQuota | None = None
         self.pace: Pace | None = None
         self.min_peers = 1
         self.downloading = False
         self._name = name
-        self._tell_leader = tell_leader
+        self._tell_coordinator = tell_coordinator
         self._act = act
         self._last_status: Status | None = None
 
     @property
     def resting(self) -> bool:
-        return self.view is not None and self._name in self.view.resting
+        """Whether this member is excluded from rounds for now."""
+        view = self.view  # Read once, as the training thread asks without the lock.
+        return view is not None and self._name in view.resting
 
     def wanted(self, key: Key) -> int:
+        """Return the samples that the coordinator has asked for in the round `key`, or 0."""
         quota = self.quota
         return quota.samples if quota and key == (quota.step, WORK) else 0
 
     def reach(self, key: Key, contribution: Contribution | None) -> None:
+        """Record that training has arrived at the round `key`, with its contribution if that is ready."""
         self.key, self.contribution = key, contribution
 
     def receive(self, message: Message) -> None:
+        """Handle a message from the coordinator."""
         match message:
             case Halt(view):
                 self.halt()
-                self._tell_leader(Position(view, self.round_log.head, self.round_log.synced, self.round_log.held))
+                self._tell_coordinator(Position(view, self.round_log.head, self.round_log.synced, self.round_log.held))
             case View():
                 self.view = message
                 if message.head and self._name in message.outdated:
@@ -103,7 +111,7 @@ class Member:
                 if self.contribution and self.contribution.solo and len(message.members) > 1:
                     self.contribution = None
             case StandingQuota():
-                self.share = message
+                self.standing_quota = message
             case Quota() if self.view:
                 self.quota = message
                 if self.key and self.contribution and self.wanted(self.key) > self.contribution.report.samples:
@@ -112,26 +120,30 @@ class Member:
                 self._begin(message, self.view.active)
 
     def halt(self) -> None:
+        """Abandon the view, and with it the quota and the exchange under way."""
         if self.plan:
             self._act(AbortExchange())
         self.view = self.plan = self.quota = None
 
     def exchanged(self, attempt: str, vector: Any, leftover: Any = None) -> None:
+        """Log the result of a finished exchange, unless that attempt has been abandoned."""
         if self.plan and self.plan.attempt == attempt:
             plan, self.plan = self.plan, None
             if plan.head.id != self.round_log.head.id:
                 self.round_log.append(Entry(plan, vector), leftover)
             if self.key and self.key <= plan.head.key:
                 self.contribution = None
-            self._tell_leader(Done(attempt))
+            self._tell_coordinator(Done(attempt))
 
-    def tell(self, news: Stalled | Waiting) -> None:
-        if self.plan and self.plan.attempt == news.attempt:
-            self._tell_leader(news)
+    def tell(self, message: Stalled | Waiting) -> None:
+        """Pass an exchange's trouble on to the coordinator, unless that attempt has been abandoned."""
+        if self.plan and self.plan.attempt == message.attempt:
+            self._tell_coordinator(message)
 
     def report_changes(self, *, holding: bool) -> None:
+        """Send a `Status` if anything has changed. `holding` asks that no round be closed."""
         if not self.round_log.synced and not self.plan:
-            self.key = self.contribution = self.share = None
+            self.key = self.contribution = self.standing_quota = None
         if self.view is None or self.resting:
             return
         status = Status(
@@ -145,11 +157,11 @@ class Member:
             downloading=self.downloading,
             min_peers=self.min_peers,
         )
-        if self._is_news(status):
+        if self._is_worth_sending(status):
             self._last_status = status
-            self._tell_leader(status)
+            self._tell_coordinator(status)
 
-    def _is_news(self, status: Status) -> bool:
+    def _is_worth_sending(self, status: Status) -> bool:
         last = self._last_status
         if last is None or _outline(last) != _outline(status):
             return True
@@ -165,10 +177,9 @@ class Member:
             return
         names, is_source = {tag(name): name for name in members}, tag(self._name) in plan.sources
         if plan.resend_to:
-            report, holding = Report(b"", result_bytes(plan.report), "uint8", exclusive=True), self.round_log.last
-            vector = holding.vector if holding and is_source else None
+            vector = self.round_log.last.vector if self.round_log.last and is_source else None
         else:
-            report, vector = plan.report, self.contribution.vector if self.contribution else None
+            vector = self.contribution.vector if self.contribution else None
             self.round_log.make_room()  # Every member has the last result by now, and this one needs memory.
         named = {*plan.sources, *plan.reducers, *plan.resend_to}
         if (is_source and vector is None) or not (named <= names.keys() and plan.sources and plan.reducers):
@@ -176,7 +187,8 @@ class Member:
             return
         sources = {names[each]: norm for each, norm in plan.sources.items()}
         reducers, receivers = [names[each] for each in plan.reducers], [names[each] for each in plan.resend_to]
-        self._act(StartExchange(plan.attempt, report, sources, reducers, receivers or members, vector))
+        resend = bool(plan.resend_to)
+        self._act(StartExchange(plan.attempt, plan.report, sources, reducers, receivers or members, vector, resend))
 
 
 def _outline(status: Status) -> tuple[object, ...]:

@@ -1,13 +1,11 @@
-"""What a member remembers of the run for visitors: speeds and the loss, in memory that does not grow."""
+"""The speeds and the loss curve that a member keeps for monitors."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from lightning_swarm.protocol.messages import Plan, tag
+from lightning_swarm.protocol.messages import LOSS, Plan, tag
 
 MAX_CURVE_POINTS = 256
-# Where the returned loss is among a round's sums, as the layers above write them.
-_LOSS_SUM, _LOSS_WEIGHT = "s", "w"
 _PERIODS = 10
 _MIN_PERIOD_SECONDS = 1.0
 
@@ -32,6 +30,8 @@ class _Point:
 
 
 class ProgressTracker:
+    """Tracks the swarm's recent speeds and its whole loss curve, in memory that does not grow."""
+
     def __init__(self) -> None:
         self.loss: float | None = None
         self.last_step_at: float | None = None
@@ -41,8 +41,8 @@ class ProgressTracker:
         self._rounds_per_point = 1
 
     def note(self, plan: Plan, now: float) -> None:
-        """Take a round that merged work."""
-        head, sums = plan.head, plan.report.sums
+        """Record a round that merged work."""
+        head, loss = plan.head, plan.report.metrics.get(LOSS)
         if self.last_step_at is None or head.samples - plan.report.samples != self._samples:
             # After a download, the rounds in between are unknown, and those before may be of another history.
             self._periods.clear()
@@ -55,9 +55,9 @@ class ProgressTracker:
             period.steps += head.steps - self._steps
             period.samples.update(plan.samples_by_member)
         self._steps, self._samples, self.last_step_at = head.steps, head.samples, now
-        if sums.get(_LOSS_WEIGHT, 0) > 0 and _LOSS_SUM in sums:
-            self.loss = sums[_LOSS_SUM] / sums[_LOSS_WEIGHT]
-            self._plot(_Point(head.steps, sums[_LOSS_SUM], sums[_LOSS_WEIGHT]))
+        if loss and loss.weight and loss.weight > 0:
+            self.loss = loss.sum / loss.weight
+            self._plot(_Point(head.steps, loss.sum, loss.weight))
 
     @property
     def curve(self) -> list[tuple[int, float]]:
@@ -66,14 +66,16 @@ class ProgressTracker:
 
     @property
     def steps_per_second(self) -> float:
+        """The swarm's recent speed in steps."""
         return self._per_second(sum(period.steps for period in self._periods), [*self._periods])
 
     @property
     def samples_per_second(self) -> float:
+        """The swarm's recent speed in samples."""
         return self._per_second(sum(period.samples.total() for period in self._periods), [*self._periods])
 
     def speed_of(self, name: str) -> float:
-        """Counted from its first part in a round, so that a newcomer does not look slow."""
+        """Return a member's samples per second, counted from its first round so that a newcomer does not look slow."""
         periods = [period for period in self._periods if tag(name) in period.samples]
         return self._per_second(sum(period.samples[tag(name)] for period in periods), periods)
 

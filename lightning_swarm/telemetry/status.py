@@ -1,5 +1,6 @@
-"""How a member sees its run, as it tells a visitor. The field names are those that `monitor --json` prints."""
+"""Snapshots of a run: `ClientStatus` for this process, and `Overview` for observers."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,7 +14,40 @@ from lightning_swarm.transport.names import identity_of, is_client, short_name
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ClientStatus:
+    """This peer's place in the swarm and its running totals, cheap enough to read after every batch.
+
+    The defaults describe a client that has not connected.
+    """
+
+    members: tuple[str, ...] = ()
+    """By name, this peer included."""
+    resting: bool = False
+    """Whether this peer sits out."""
+    uploading: bool = False
+    """Whether another peer is downloading its state or a replay."""
+    quota: int = 0
+    """The samples that the coordinator has asked of this peer for a step. Read it through `quota_for`."""
+    quota_step: int | None = None
+    """That step. None if the quota holds for every step."""
+    replays: int = 0
+    refused_updates: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By the sender's short name, and by reason."""
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    seconds_waited: float = 0.0
+    seconds_in_transfers: float = 0.0
+    """The part of `seconds_waited` in which tensors were on their way."""
+
+    def quota_for(self, step: int) -> int:
+        """Return this peer's samples in a step, or 0 if it has been given none."""
+        return self.quota if self.quota_step in (None, step) else 0
+
+
 class PeerView(msgspec.Struct, frozen=True):
+    """One member in an `Overview`."""
+
     name: str
     role: Literal["coordinator", "member", "client"]
     addresses: list[str]
@@ -22,12 +56,16 @@ class PeerView(msgspec.Struct, frozen=True):
     refused_updates: Count
 
 
-class Event(msgspec.Struct, frozen=True):
+class EventView(msgspec.Struct, frozen=True):
+    """One event in an `Overview`, rendered as text so that a monitor of any version can show it."""
+
     seconds_ago: Amount
     text: str
 
 
 class Overview(msgspec.Struct, frozen=True):
+    """The run as one member sees it. The field names are those that `monitor --json` prints."""
+
     seen_by: str
     step: Count
     samples: Count
@@ -38,21 +76,22 @@ class Overview(msgspec.Struct, frozen=True):
     min_peers: Count
     peers: list[PeerView]
     loss_curve: Annotated[list[tuple[Count, float]], msgspec.Meta(max_length=MAX_CURVE_POINTS)]
-    events: list[Event]
+    events: list[EventView]
 
 
 def overview_of(
-    node: Node, progress: ProgressTracker, news: EventLog, book: dict[str, list[str]], now: float
+    node: Node, progress: ProgressTracker, events: EventLog, address_book: dict[str, list[str]], now: float
 ) -> Overview:
+    """Build this member's overview. Needs the peer's lock."""
     head = node.member.round_log.head
     peers = [
         PeerView(
             name=name,
-            role="coordinator" if name == node.leader else "client" if is_client(name) else "member",
-            addresses=book.get(identity_of(name), []),
+            role="coordinator" if name == node.coordinator else "client" if is_client(name) else "member",
+            addresses=address_book.get(identity_of(name), []),
             samples_per_second=progress.speed_of(name),
             sits_out=node.resting.get(name),
-            refused_updates=sum(news.refused.get(short_name(name), {}).values()),
+            refused_updates=sum(events.refused.get(short_name(name), {}).values()),
         )
         for name in node.members
     ]
@@ -67,5 +106,5 @@ def overview_of(
         min_peers=node.member.min_peers,
         peers=peers,
         loss_curve=progress.curve,
-        events=[Event(max(0.0, now - then), text) for then, text in list(news.recent)],
+        events=[EventView(max(0.0, now - then), event.text) for then, event in list(events.recent)],
     )

@@ -14,24 +14,27 @@ import msgspec
 from lightning_swarm.transport.addresses import host_of
 from lightning_swarm.transport.auth.gate import OPEN_SECONDS, Gate
 from lightning_swarm.transport.engine import NETWORK_ERRORS
+from lightning_swarm.transport.frames import BadFrameError
 from lightning_swarm.transport.names import identity_of, is_name
-from lightning_swarm.transport.stream import BadFrameError, Stream
+from lightning_swarm.transport.stream import Stream
 
-MAX_GUESTS = 1024
-GUEST_SECONDS = 200.0
+MAX_LISTED_PEERS = 1024
+REGISTRATION_SECONDS = 200.0
 SAMPLE_BYTES = 1 << 16
 _CALL_BACK_SECONDS = 2.0
 _MAX_REQUEST_BYTES = 1 << 16
 _MAX_SAMPLES = 1024
 
 
-class Card(msgspec.Struct, frozen=True, array_like=True):
+class Contact(msgspec.Struct, frozen=True, array_like=True):
+    """A peer's name and addresses."""
+
     name: str
     addresses: list[str]
 
 
-class Sighting(msgspec.Struct, frozen=True, array_like=True):
-    """How a host sees its caller."""
+class CallBack(msgspec.Struct, frozen=True, array_like=True):
+    """The result of a host's attempt to call its caller back, with the host's clock and whether it relays."""
 
     address: str
     """Where it tried to call back."""
@@ -40,34 +43,44 @@ class Sighting(msgspec.Struct, frozen=True, array_like=True):
     relays: bool
 
 
-class Guests(msgspec.Struct, frozen=True, array_like=True):
+class PeerListing(msgspec.Struct, frozen=True, array_like=True):
+    """The runs that a host knows of, and the peers of the run that was asked for."""
+
     run_ids: list[str]
     """Those that the host knows of, its own first."""
-    cards: Annotated[list[Card], msgspec.Meta(max_length=2 * MAX_GUESTS)]
+    contacts: Annotated[list[Contact], msgspec.Meta(max_length=2 * MAX_LISTED_PEERS)]
 
 
 class Reception:
+    """Both sides of three services that every peer offers: call-backs, peer listings and a speed test."""
+
     def __init__(self, gate: Gate, *, relays: bool) -> None:
-        self.run_id: str | None = None
-        self.members: Callable[[], list[str]] = list
+        self._run_id: str | None = None
+        self._members: Callable[[], list[str]] = list
         self._gate = gate
         self._relays = relays
-        self._guests: dict[str, tuple[str, str, float]] = {}
+        self._registered: dict[str, tuple[str, str, float]] = {}
 
     async def open(self) -> None:
+        """Start offering the services."""
         await self._gate.serve("call-back", self._call_back)
         await self._gate.serve("guests", self._introduce)
         await self._gate.serve("speed", self._echo)
 
-    async def ask_to_call_back(self, host: str, port: int) -> Sighting:
-        return await self._ask(host, "call-back", port, Sighting)
+    def list_members(self, run_id: str, members: Callable[[], list[str]]) -> None:
+        """Name this peer's own run, whose members it lists to newcomers from now on."""
+        self._run_id, self._members = run_id, members
 
-    async def sign_in(self, host: str, run_id: str, card: Card | None) -> Guests:
-        """Without a card, this only looks, and takes back an earlier card."""
-        return await self._ask(host, "guests", (run_id, card), Guests)
+    async def ask_to_call_back(self, host: str, port: int) -> CallBack:
+        """Ask a host to connect to `port` at the address that it sees this peer at."""
+        return await self._ask(host, "call-back", port, CallBack)
+
+    async def register(self, host: str, run_id: str, contact: Contact | None) -> PeerListing:
+        """Register with a host, and return its listing. Without a `contact`, withdraw and only look."""
+        return await self._ask(host, "guests", (run_id, contact), PeerListing)
 
     async def measure_link(self, host: str, seconds: float) -> tuple[float, float]:
-        """The round trip in seconds, and the bytes a second that go there and back."""
+        """Return the round trip to a host in seconds, and the bytes a second that go there and back."""
         async with self._gate.call(host, "speed") as stream:
 
             async def echo(pieces: int, size: int) -> float:
@@ -94,7 +107,7 @@ class Reception:
             return await asyncio.wait_for(stream.receive(kind), OPEN_SECONDS)
 
     async def _call_back(self, identity: str, stream: Stream) -> None:
-        """libp2p would reuse the caller's own connection, so this opens a plain one, and only to where that is from."""
+        """Try a plain connection, as libp2p would reuse the caller's own, and only to the caller's address."""
         port = await stream.receive(Annotated[int, msgspec.Meta(ge=0, lt=1 << 16)], _MAX_REQUEST_BYTES)
         connections = [str(each.addrs[0]) for each in await self._gate.daemon.list_peers() if each.peer_id == identity]
         seen_at = next((each for each in connections if each.startswith("/ip") and "circuit" not in each), "")
@@ -105,23 +118,23 @@ class Reception:
                 writer.close()
                 reachable = True
         address = "/".join([*seen_at.split("/")[:3], "tcp", str(port)]) if seen_at else ""
-        await answer(stream, Sighting(address, reachable, time.time(), self._relays))
+        await answer(stream, CallBack(address, reachable, time.time(), self._relays))
 
     async def _introduce(self, identity: str, stream: Stream) -> None:
-        run_id, card = await stream.receive(tuple[str, Card | None], _MAX_REQUEST_BYTES)
+        run_id, contact = await stream.receive(tuple[str, Contact | None], _MAX_REQUEST_BYTES)
         now = time.monotonic()
-        self._guests.pop(identity, None)
-        self._guests = dict([item for item in self._guests.items() if item[1][2] > now][1 - MAX_GUESTS :])
-        if card:
-            if not is_name(card.name) or identity_of(card.name) != identity:
+        self._registered.pop(identity, None)
+        self._registered = dict([item for item in self._registered.items() if item[1][2] > now][1 - MAX_LISTED_PEERS :])
+        if contact:
+            if not is_name(contact.name) or identity_of(contact.name) != identity:
                 raise BadFrameError("a name that is not its own")
-            self._guests[identity] = run_id, card.name, now + GUEST_SECONDS
-            self._gate.note(identity, card.addresses)
-        names = {name for run, name, _ in self._guests.values() if run == run_id}
-        names.update(self.members()[:MAX_GUESTS] if run_id == self.run_id else ())
-        cards = [Card(name, self._gate.book.get(identity_of(name), [])) for name in sorted(names)]
-        run_ids = [self.run_id] if self.run_id is not None else sorted({run for run, *_ in self._guests.values()})
-        await answer(stream, Guests(run_ids, cards))
+            self._registered[identity] = run_id, contact.name, now + REGISTRATION_SECONDS
+            self._gate.note(identity, contact.addresses)
+        names = {name for run, name, _ in self._registered.values() if run == run_id}
+        names.update(self._members()[:MAX_LISTED_PEERS] if run_id == self._run_id else ())
+        contacts = [Contact(name, self._gate.address_book.get(identity_of(name), [])) for name in sorted(names)]
+        run_ids = [self._run_id] if self._run_id is not None else sorted({run for run, *_ in self._registered.values()})
+        await answer(stream, PeerListing(run_ids, contacts))
 
     async def _echo(self, identity: str, stream: Stream) -> None:
         for _ in range(_MAX_SAMPLES):
@@ -129,5 +142,6 @@ class Reception:
 
 
 async def answer(stream: Stream, value: object) -> None:
+    """Send a last value, and wait until the caller hangs up."""
     await stream.send(value)
     await asyncio.wait_for(stream.read(0), OPEN_SECONDS)  # Until the caller hangs up, as closing may discard bytes.
