@@ -1,35 +1,58 @@
 """Per-`fit()` state that needs no network: the data, the optimizers and the checkpoint to resume from."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
-
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.utilities import rank_zero_warn
+from typing import TYPE_CHECKING, Any
 
 from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmError
 from lightning_swarm.patches import Patches
 from lightning_swarm.runtime.watchdog import Watchdog
-from lightning_swarm.strategy._internals import Loops
+from lightning_swarm.strategy._internals.loops import Loops
+from lightning_swarm.strategy._internals.packages import package_of
+from lightning_swarm.strategy._internals.takeover import take_over_fit
 from lightning_swarm.strategy.loop import LightningLoop
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.data.source import DataSource
 from lightning_swarm.training.replica.replica import Replica
 from lightning_swarm.training.state.training_state import CHECKPOINT_KEY, TrainingState
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 
 class Fit:
     """Prepares one call of `Trainer.fit`, and saves and loads the swarm's part of its checkpoints."""
 
     def __init__(
-        self, trainer: Trainer, settings: Settings, replica: Replica, clock: Clock, watchdog: Watchdog
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        replica: Replica,
+        clock: Clock,
+        watchdog: Watchdog,
+        train: Callable[[Callable[[], None]], None],
     ) -> None:
-        self.loops = Loops(trainer)
+        """`train` runs in the place of the fit loop, whose `run` it is given."""
+        pl, self.loops = package_of(trainer), Loops(trainer)
+        if any(isinstance(each, pl.callbacks.GradientAccumulationScheduler) for each in self.loops.trainer.callbacks):
+            raise SwarmError("A swarm step is always target_batch_size samples. Remove GradientAccumulationScheduler.")
+        if trainer.accumulate_grad_batches != 1:
+            pl.utilities.rank_zero_warn(
+                f"accumulate_grad_batches={trainer.accumulate_grad_batches} has no effect in a swarm, which "
+                f"accumulates until it has target_batch_size={settings.target_batch_size} samples."
+            )
         self.loop = LightningLoop(self.loops)
         self.state = TrainingState(self.loop, settings, clock)
-        self.data = DataSource(replica, clock, settings.batch_size, may_reorder=self.loops.may_reorder_data)
+        self.data = DataSource(
+            replica,
+            clock,
+            settings.batch_size,
+            may_reorder=not self.loops.trainer.overfit_batches,
+            only_distributed=not self.loops.may_replace_samplers,
+        )
         self.patches = Patches()
         self.resumed = False
         self.plateaus_due: set[str] = set()
@@ -42,19 +65,11 @@ class Fit:
         self._epoch_known = False
         self.patches.callback(self.state.optimizers.close)
         self.patches.callback(self.data.close)
-        self.patches.wrap(trainer.fit_loop, "setup_data", self._load_data)
+        take_over_fit(trainer, self.patches, load_data=self._load_data, train=train)
         if replica.size == 1:
             self.loops.keep_samplers(self.patches)
         else:
             self.loops.keep_ranks_in_step(self.patches)
-        if any(isinstance(callback, GradientAccumulationScheduler) for callback in self.loops.trainer.callbacks):
-            raise SwarmError("A swarm step is always target_batch_size samples. Remove GradientAccumulationScheduler.")
-        if trainer.accumulate_grad_batches != 1:
-            rank_zero_warn(
-                f"accumulate_grad_batches={trainer.accumulate_grad_batches} has no effect in a swarm, which "
-                f"accumulates until it has target_batch_size={settings.target_batch_size} samples."
-            )
-            self.patches.set(trainer, "accumulate_grad_batches", 1)
 
     def prepare(self) -> bool:
         """Return whether there is anything to train in a swarm. The trial steps of the LR finder stay local."""

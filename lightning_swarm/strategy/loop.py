@@ -1,22 +1,24 @@
 """Lightning's Trainer, as the training loop that the engine works with."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import Checkpoint, Timer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.nn import Module, ModuleDict
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_swarm.strategy._internals import Loops
-from lightning_swarm.strategy.manual import DeferredCalls
+from lightning_swarm.strategy._internals.deferred import DeferredCalls
+from lightning_swarm.strategy._internals.loops import Loops
+from lightning_swarm.strategy._internals.packages import package_of
 from lightning_swarm.training.clock import Clock
 from lightning_swarm.training.loop import TrainingLoop
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
 
 
 def _forwarded(name: str) -> Any:
@@ -30,7 +32,6 @@ def _forwarded(name: str) -> Any:
 class LightningLoop(TrainingLoop):
     """Reads everything from the Trainer when it is asked, as hooks and the Tuner may change it at any time."""
 
-    scheduler_config = LRSchedulerConfig
     limits_are_final = True
     how_to_step = (
         "In manual optimization, call it in training_step on what self.optimizers() returns, without "
@@ -48,6 +49,8 @@ class LightningLoop(TrainingLoop):
     def __init__(self, loops: Loops) -> None:
         self.module = loops.trainer.lightning_module
         self.deferred = DeferredCalls(loops.trainer)
+        self._pl = package_of(loops.trainer)
+        self.scheduler_config = self._pl.utilities.types.LRSchedulerConfig
         self._loops = loops
         self._trainer = loops.trainer
 
@@ -74,13 +77,15 @@ class LightningLoop(TrainingLoop):
 
     @override
     def seconds_left(self) -> float | None:
-        times = [each.time_remaining() for each in self._trainer.callbacks if isinstance(each, Timer)]
+        times = [
+            each.time_remaining() for each in self._trainer.callbacks if isinstance(each, self._pl.callbacks.Timer)
+        ]
         return min((seconds for seconds in times if seconds is not None), default=None)
 
     @override
     def check_interrupt(self) -> None:
         if self._trainer.received_sigterm:
-            raise SIGTERMException
+            raise self._pl.utilities.exceptions.SIGTERMException
 
     @override
     def derived_models(self) -> ModuleDict:
@@ -111,7 +116,8 @@ class LightningLoop(TrainingLoop):
 
     def _shared_callbacks(self) -> dict[str, Callback]:
         """Checkpoint paths and elapsed time belong to one machine."""
-        return {each.state_key: each for each in self._trainer.callbacks if not isinstance(each, Checkpoint | Timer)}
+        local = self._pl.callbacks.Checkpoint | self._pl.callbacks.Timer
+        return {each.state_key: each for each in self._trainer.callbacks if not isinstance(each, local)}
 
 
 def _limit(value: int | None) -> int | None:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch.nn import SyncBatchNorm
+
 from lightning_swarm.config.settings import Settings
-from lightning_swarm.errors import SwarmError
+from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.patches import Patches
 from lightning_swarm.strategy._internals.bars import Bars
 from lightning_swarm.strategy._internals.loggers import ExtraFigures
@@ -45,8 +47,9 @@ class Run:
         self._bars = Bars(trainer, patches, self._bar_items, lambda: self._stepper.stepped)
         self._overtaken = False
         self._jumped_from: int | None = None
-        self._log_every_n_steps = trainer.log_every_n_steps
-        patches.set(trainer, "log_every_n_steps", self._log_every_n_steps)
+        self._collectives_told: set[str] = set()
+        self._syncs_batchnorm = any(isinstance(each, SyncBatchNorm) for each in trainer.lightning_module.modules())
+        patches.callback(fit.loops.resume_logging)
 
     @property
     def stats(self) -> SwarmStats:
@@ -83,6 +86,19 @@ class Run:
             stopped_early = any(each.wait_count >= each.patience for each in self._trainer.early_stopping_callbacks)
             engine.finish(run_is_over=self._fit.state.finished or stopped_early)
 
+    def note_all_gather(self) -> None:
+        """Warn once if what is gathered may enter the loss, as the negatives of a contrastive loss do."""
+        if self._loops.in_training_step:
+            self._tell_of_collective("all_gather in training_step", "gathered values, such as a loss's negatives,")
+
+    def _tell_of_collective(self, what: str, values: str) -> None:
+        if what not in self._collectives_told and self._replica.rank == 0 and not self.engine.rounds.alone:
+            self._collectives_told.add(what)
+            log.warning(
+                f"Swarm: {what} spans only this peer's devices, and not the other peers. So {values} come from "
+                "this peer's batch, and the model learns something else than with all devices under DDP."
+            )
+
     def _agree_on_stopping(self) -> None:
         self._trainer.should_stop = any(self._replica.gather(self._trainer.should_stop))
 
@@ -106,11 +122,8 @@ class Run:
                 self._jump()
             if not self._stepper.gradients.started:
                 self._loops.rewind_to(clock)
-                self._log_every_n_steps = self._trainer.log_every_n_steps
             else:
                 self._loops.repeat_batch()
-                # Callbacks that log at the start of a batch have done so for this step.
-                self._trainer.log_every_n_steps = 0
             self.engine.start_batch()
             try:
                 run_batch()
@@ -122,6 +135,8 @@ class Run:
             if self._stepper.stepped:
                 break
         self.engine.end_step()
+        if self._syncs_batchnorm:
+            self._tell_of_collective("SyncBatchNorm", "its statistics")
         if self._jumped_from is not None:
             self._loops.save_checkpoints_jumped_over(self._jumped_from, clock.step)
             self._jumped_from = None
@@ -139,7 +154,7 @@ class Run:
             self._loops.start_epoch()
 
     def _optimize(self, train: Callable[[], Outputs]) -> Outputs:
-        self._trainer.log_every_n_steps = self._log_every_n_steps
+        self._loops.resume_logging()
         return self._steps.optimize(train)
 
     def _update_schedulers(self, update: Callable[[], None], interval: str, plateau: bool) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError
 from lightning_swarm.patches import Patches
-from lightning_swarm.strategy._internals import LoggedValues, Loops
-from lightning_swarm.strategy.manual import DeferredCalls
+from lightning_swarm.strategy._internals.deferred import DeferredCalls, clip_gradients
+from lightning_swarm.strategy._internals.logged import LoggedValues
+from lightning_swarm.strategy._internals.loops import Loops
+from lightning_swarm.strategy._internals.takeover import take_over_updates
 from lightning_swarm.training.algorithms.update import Update
 from lightning_swarm.training.engine import Engine
 from lightning_swarm.training.gradients.collector import BatchOutcome
@@ -38,9 +39,13 @@ class LightningSteps:
         self._gradients = engine.stepper.gradients
         self.logged = LoggedValues(trainer, patches)
         patches.callback(deferred.release)
-        patches.set(trainer.precision_plugin, "optimizer_step", self._optimizer_step)
-        patches.set(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
-        patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
+        take_over_updates(
+            trainer,
+            patches,
+            optimizer_step=self._optimizer_step,
+            clip_gradients=self._clip_gradients,
+            save_checkpoint=self._save_checkpoint,
+        )
 
     def optimize(self, train: Callable[[], Outputs]) -> Outputs:
         """Handle a batch. `train` runs `training_step` and its backward pass, and is called if the step needs that."""
@@ -115,8 +120,8 @@ class LightningSteps:
     def _clip_gradients(
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
     ) -> None:
-        if self._stepper.applying or self._automatic:  # The base class has no objection to fused optimizers.
-            Precision.clip_gradients(self._trainer.precision_plugin, optimizer, clip_val, gradient_clip_algorithm)
+        if self._stepper.applying or self._automatic:
+            clip_gradients(self._trainer, optimizer, clip_val, gradient_clip_algorithm)
         else:
             self._deferred.note_clipping(optimizer, clip_val, gradient_clip_algorithm)
 

@@ -1,12 +1,19 @@
 """Which processes make up this peer."""
 
-from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from lightning_swarm.errors import log
+from lightning_swarm.strategy._internals.packages import instantiate, package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins.environments import ClusterEnvironment
+    from lightning.pytorch.strategies import DDPStrategy
 
 
-class _OneMachine(LightningEnvironment):
-    """Ignores the variables of a cluster that this peer is no part of, with which it would wait for ever."""
+class _OneMachine:
+    """A mixin for `LightningEnvironment` that ignores stray cluster variables, with which it would wait for ever."""
 
     @property
     def main_address(self) -> str:
@@ -14,6 +21,9 @@ class _OneMachine(LightningEnvironment):
 
     def node_rank(self) -> int:
         return 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return instantiate, type(self).__bases__, vars(self)
 
 
 class _OneProcess(_OneMachine):
@@ -24,14 +34,17 @@ class _OneProcess(_OneMachine):
         pass
 
 
-def choose_environment(detected: ClusterEnvironment, processes: int, nodes: int) -> ClusterEnvironment:
+def choose_environment(strategy: DDPStrategy) -> ClusterEnvironment:
     """Return the environment whose ranks are this peer's, given the one that Lightning has detected."""
-    plain = type(detected) is LightningEnvironment
-    if processes * nodes > 1:
-        return _OneMachine() if plain and nodes == 1 else detected
+    detected, nodes = strategy.cluster_environment, strategy.num_nodes
+    assert detected is not None
+    default = package_of(strategy).plugins.environments.LightningEnvironment
+    plain = type(detected) is default
+    if strategy.num_processes * nodes > 1:
+        return instantiate(_OneMachine, default) if plain and nodes == 1 else detected
     if not plain and detected.world_size() > 1:
         log.warning(
             f"Swarm: the job has {detected.world_size()} processes, and the Trainer one device, so each process is a "
             "peer of its own, and needs initial_peers. To make them one peer, set devices and num_nodes to match."
         )
-    return _OneProcess() if plain or detected.world_size() > 1 else detected
+    return instantiate(_OneProcess, default) if plain or detected.world_size() > 1 else detected

@@ -1,14 +1,18 @@
 """What the user has logged with `self.log`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_swarm.patches import Patches
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class LoggedValues:
@@ -21,7 +25,7 @@ class LoggedValues:
         self._seen: dict[str, Tensor] = {}
 
     def take_step_values(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """What `training_step` has just logged for the step: the name, the value, and whether to average it."""
+        """Yield what `training_step` has just logged for the step: the name, the value, and whether to average it."""
         for result in self._epoch._results.values():
             meta, value = result.meta, result._forward_cache
             fresh = isinstance(value, Tensor) and value is not self._seen.get(meta.name)
@@ -33,6 +37,7 @@ class LoggedValues:
                     yield meta.name, self._own_share(result, value), meta.is_mean_reduction
 
     def set_step_values(self, values: Mapping[str, float]) -> None:
+        """Replace the values logged for the step with the swarm's, for callbacks, bars and loggers."""
         tensors = self._tensors(values)
         self.trainer._logger_connector._callback_metrics.update(tensors)
         for result in self._epoch._results.values():
@@ -40,7 +45,7 @@ class LoggedValues:
                 result._forward_cache = self._seen[result.meta.name] = tensors[result.meta.name]
 
     def epoch_values(self) -> Iterator[tuple[str, Tensor, float | None]]:
-        """Everything that a callback could decide from, with the samples behind it, or None for a sum over batches."""
+        """Yield each scalar of `callback_metrics`, with its number of samples, or None for a sum over batches."""
         metrics, results = self.trainer.callback_metrics, dict(self._epoch_results())
         for name, value in metrics.items():
             if isinstance(value, Tensor) and value.numel() == 1:
@@ -51,11 +56,12 @@ class LoggedValues:
                     yield name, value, float(getattr(result, "cumulated_batch_size", 1))
 
     def epoch_metrics(self) -> dict[str, Metric]:
-        """The torchmetrics objects behind `epoch_values`, which has to be read first."""
+        """Return the torchmetrics objects behind `epoch_values`, which has to be read first."""
         results = self._epoch_results()
         return {name: result.value for name, result in results if not result.is_tensor and not result.has_reset}
 
     def set_epoch_values(self, values: Mapping[str, float]) -> None:
+        """Replace the values logged for the epoch with the swarm's, for callbacks, bars and loggers."""
         connector, tensors = self.trainer._logger_connector, self._tensors(values)
         connector._callback_metrics.update(tensors)
         for name, result in self._epoch_results():
@@ -64,7 +70,7 @@ class LoggedValues:
             logged.update({name: tensors[name] for name in logged.keys() & tensors.keys()})
 
     def _own_share(self, result: Any, value: Tensor) -> Tensor:
-        """With `sync_dist`, every rank holds the sum over all of them."""
+        """Return this rank's part of a value. With `sync_dist`, every rank holds the sum over all of them."""
         return value / self.trainer.world_size if result.meta.is_sum_reduction and result.meta.sync.should else value
 
     def _move_only_if_needed(self, result: Any, device: torch.device) -> None:

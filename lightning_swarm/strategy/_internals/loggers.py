@@ -1,18 +1,23 @@
 """What reaches the Trainer's loggers."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_swarm.patches import Patches
+from lightning_swarm.strategy._internals.packages import package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class ExtraFigures:
-    """Figures that join the next row that Lightning logs. Callbacks do not see them."""
+    """Adds the swarm's figures to the next row that Lightning logs. Callbacks do not see them."""
 
     def __init__(self, trainer: Trainer, patches: Patches, for_step: Callable[[], Mapping[str, float]]) -> None:
         """`for_step` is asked whenever Lightning logs a training step."""
@@ -24,6 +29,7 @@ class ExtraFigures:
             patches.wrap(trainer._logger_connector, "log_metrics", self._log)
 
     def add(self, figures: Mapping[str, float]) -> None:
+        """Log these figures with the next row."""
         self._pending |= {
             name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in figures.items()
         }
@@ -38,10 +44,13 @@ class ExtraFigures:
         log({**pending, **metrics}, step=step)
 
 
-def claim_log_folder(logger: Any) -> None:
-    """Peers that start together in one folder would all pick the same version, and write into each other's logs."""
-    while getattr(logger, "_version", "") is None and "://" not in str(logger.root_dir):
-        try:
-            os.makedirs(logger.log_dir)
-        except FileExistsError:
-            logger._version = None
+def claim_log_folders(trainer: Trainer) -> None:
+    """Create the loggers' version folders now, or peers that start together in one folder would pick the same."""
+    loggers = package_of(trainer).loggers
+    for logger in trainer.loggers:
+        if isinstance(logger, loggers.CSVLogger | loggers.TensorBoardLogger):
+            while logger._version is None and "://" not in str(logger.root_dir):
+                try:
+                    os.makedirs(logger.log_dir)
+                except FileExistsError:
+                    logger._version = None

@@ -4,14 +4,46 @@ Lightning's loops see one batch for each swarm step. The local batches of a step
 the last of them is allowed to count, so schedulers, validation and loggers need no changes.
 """
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_swarm.patches import Patches
+from lightning_swarm.patches import Patches, overwrite
+from lightning_swarm.strategy._internals.packages import package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+
+
+def take_over_fit(
+    trainer: Trainer,
+    patches: Patches,
+    *,
+    load_data: Callable[[Callable[[], None]], None],
+    train: Callable[[Callable[[], None]], None],
+) -> None:
+    """Wrap the loading of the training data and the whole fit loop, and switch Lightning's accumulation off."""
+    patches.wrap(trainer.fit_loop, "setup_data", load_data)
+    patches.wrap(trainer.fit_loop, "run", train)
+    patches.set(trainer, "accumulate_grad_batches", 1)
+
+
+def take_over_updates(
+    trainer: Trainer,
+    patches: Patches,
+    *,
+    optimizer_step: Callable[..., Any],
+    clip_gradients: Callable[..., None],
+    save_checkpoint: Callable[..., None],
+) -> None:
+    """Replace the precision plugin's step and clipping, and wrap `Trainer.save_checkpoint`."""
+    patches.set(trainer.precision_plugin, "optimizer_step", optimizer_step)
+    patches.set(trainer.precision_plugin, "clip_gradients", clip_gradients)
+    patches.wrap(trainer, "save_checkpoint", save_checkpoint)
 
 
 def take_over_steps(
@@ -23,6 +55,7 @@ def take_over_steps(
     stepped: Callable[[], bool],
     update_schedulers: Callable[[Callable[[], None], str, bool], None],
 ) -> None:
+    """Make the epoch loop advance once for each swarm step. Each function is given Lightning's own to call."""
     epoch = trainer.fit_loop.epoch_loop
     automatic, manual = epoch.automatic_optimization, epoch.manual_optimization
 
@@ -63,7 +96,10 @@ def take_over_epoch_ends(
     end_epoch: Callable[[Callable[[], None]], None],
     after_epoch: Callable[[], None],
 ) -> None:
-    """The `after` functions run once everything is logged, and before EarlyStopping or a checkpoint reads it."""
+    """Wrap validation and the end of an epoch.
+
+    The `after` functions run once everything is logged, and before EarlyStopping or a checkpoint reads it.
+    """
 
     def on_evaluation_epoch_end(original: Callable[[], None]) -> None:
         original()
@@ -71,7 +107,9 @@ def take_over_epoch_ends(
 
     def on_advance_end(original: Callable[[], None]) -> None:
         with Patches() as during:
-            during.set(trainer, "callbacks", [*vars(trainer)["callbacks"], _AfterModuleEpochEnd(after_epoch)])
+            during.set(
+                trainer, "callbacks", [*vars(trainer)["callbacks"], _after_module_epoch_end(trainer, after_epoch)]
+            )
             end_epoch(original)
 
     patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", validate)
@@ -79,18 +117,15 @@ def take_over_epoch_ends(
     patches.wrap(trainer.fit_loop, "on_advance_end", on_advance_end)
 
 
-class _AfterModuleEpochEnd(Callback):
+def _after_module_epoch_end(trainer: Trainer, action: Callable[[], None]) -> Callback:
     """Lightning has no hook between the module's `on_train_epoch_end` and the callbacks that monitor a metric."""
+    patches = Patches()
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+    def once(hook: Callable[[], None]) -> None:
+        patches.close()  # Before the user's code runs, which may copy or save the module.
+        hook()
+        action()
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        patches = Patches()
-
-        def once(hook: Callable[[], None]) -> None:
-            patches.close()  # Before the user's code runs, which may copy or save the module.
-            hook()
-            self._action()
-
-        patches.wrap(pl_module, "on_train_epoch_end", once)
+    callback = package_of(trainer).Callback()
+    overwrite(callback, on_train_epoch_end=lambda _, module: patches.wrap(module, "on_train_epoch_end", once))
+    return callback

@@ -18,7 +18,7 @@ _PRINTED_COLUMNS, _PRINTED_VALUES = 4, 64
 
 
 def count_samples(batch: Any, at_most: int | None) -> int:
-    """`at_most` is the loader's own batch size, if it has one."""
+    """Return the number of samples in a batch. `at_most` is the loader's own batch size, if it has one."""
     sizes: dict[int, str] = {}
     for column, where in _columns(batch, "batch", 0):
         sizes.setdefault(len(column), where)
@@ -34,7 +34,7 @@ def count_samples(batch: Any, at_most: int | None) -> int:
 
 
 def fingerprint(batch: Any) -> int | None:
-    """Equal for equal batches, on any machine. It reads a few values, and none from an accelerator."""
+    """Hash a few values of a batch, alike on any machine. Tensors on an accelerator are not read."""
     values: list[object] = []
     with contextlib.suppress(SwarmError, RuntimeError):  # Some tensors, such as sparse ones, cannot be read so.
         for column, _ in itertools.islice(_columns(batch, "batch", 0), _PRINTED_COLUMNS):

@@ -15,12 +15,25 @@ from lightning_swarm.training.replica.replica import Replica
 class DataSource:
     """Holds the stream of batches, which a loop may replace when it reloads its data."""
 
-    def __init__(self, replica: Replica, clock: Clock, batch_size: int | None, *, may_reorder: bool) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        clock: Clock,
+        batch_size: int | None,
+        *,
+        may_reorder: bool,
+        only_distributed: bool = False,
+    ) -> None:
+        """`may_reorder` lets a joiner change its loaders' order.
+
+        `only_distributed` limits that to loaders whose `DistributedSampler` splits the data among this peer's ranks.
+        """
         self._stream: BatchStream | None = None
         self._replica = replica
         self._clock = clock
         self._batch_size = batch_size
         self._may_reorder = may_reorder
+        self._only_distributed = only_distributed
         self._order_seed: int | None = None
         self._patches = Patches()
 
@@ -68,5 +81,7 @@ class DataSource:
         self._patches.close()
 
     def _diverge(self, offset: int) -> None:
-        if self._stream and self._order_seed is not None and self._may_reorder:
+        if self._stream is None or self._order_seed is None or not self._may_reorder:
+            return
+        if not self._only_distributed or self._stream.is_split_among(self._replica.size):
             self._stream.diverge(self._order_seed + offset, self._patches)

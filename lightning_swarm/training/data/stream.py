@@ -27,13 +27,15 @@ _MAX_SKIP_SECONDS = 5.0
 
 
 def reseed(seed: int) -> None:
-    """Part this peer's shuffling, augmentation and dropout from those of peers that were seeded alike."""
+    """Seed `random`, numpy and torch, so that peers whose scripts seed alike shuffle and augment differently."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
 
 
 class BatchStream:
+    """Draws batches from the training loaders without end, and counts the samples in each."""
+
     def __init__(
         self,
         loaders: list[Any],
@@ -70,6 +72,7 @@ class BatchStream:
         self._at_most = max(sizes) if all(isinstance(size, int) for size in sizes) else None  # type: ignore[type-var]
 
     def next(self) -> Any:
+        """Return the next batch, starting another pass if need be, and set `size`."""
         if self._skip:
             deadline = time.monotonic() + self._skip_seconds
             while self._skip and time.monotonic() < deadline:
@@ -82,7 +85,7 @@ class BatchStream:
         return batch
 
     def count_samples(self, ranks: int) -> int | None:
-        """The length of the training set, if it has one."""
+        """Return the length of the training set, if it has one."""
         if self.length is None:
             return None
         loader, *others = self._loaders
@@ -95,6 +98,7 @@ class BatchStream:
         return self.length * self.size * ranks
 
     def rewind(self) -> None:
+        """Make the next batch the first of a new pass."""
         self._batches, self._peeked = None, []
 
     def resume_at(self, position: int) -> None:
@@ -103,8 +107,13 @@ class BatchStream:
         if fixed and self.length and not self.position:
             self._skip = position % self.length
 
+    def is_split_among(self, ranks: int) -> bool:
+        """Return whether a `DistributedSampler` makes this many parts. With more, the user splits by peer."""
+        samplers = [part for loader in self._loaders for part in _samplers(loader)]
+        return any(isinstance(part, DistributedSampler) and part.num_replicas == ranks for part in samplers)
+
     def diverge(self, seed: int, patches: Patches) -> None:
-        """Draw other samples than a peer with the same loader does. Loaders of equal length stay aligned."""
+        """Change the order, so as to draw other samples than a peer with the same loaders. They stay aligned."""
         if any(isinstance(loader, Iterator) for loader in self._loaders):
             return  # What is skipped of a generator would be lost.
         self._diverged = self._new_workers = True
@@ -157,12 +166,15 @@ def _sequential(loader: Any) -> bool:
 
 
 def _shuffle(loader: Any, seed: int, patches: Patches) -> bool:
-    """Return whether the loader's order is now known to be this peer's own."""
+    """Reseed or shuffle a loader, and return whether its order is now known to be this peer's own."""
     for part in (loader, *_samplers(loader)):
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             generator.manual_seed(seed)
-        if isinstance(part, DistributedSampler):  # Fabric sets its epoch from a count of its own.
+        # The seed, as Fabric sets the epoch from a count of its own. A subclass need not have one.
+        if isinstance(part, DistributedSampler) and "seed" in vars(part):
             patches.set(part, "seed", seed % 2**30)
+            if type(part) is DistributedSampler:
+                patches.set(part, "shuffle", True)
     owner = _sampler_owner(loader)
     if owner is None:
         return False
