@@ -12,6 +12,8 @@ from tests.support.harness import Peers
 from tests.support.machines import machine  # noqa: F401
 from tests.support.simulated_gpu import gpu  # noqa: F401
 
+# They need a virtual environment of their own, and run only when they are named: see `make test-libraries`.
+collect_ignore = ["libraries"]
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 torch.set_num_threads(1)

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 import cloudpickle
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_swarm import DiLoCo, SwarmStrategy
+from lightning_swarm import DiLoCo
 from lightning_swarm.errors import log
+from tests.support.flavour import Callback, LightningModule, SwarmStrategy, Trainer
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 ALGORITHMS = {"exact": {}, "delayed": {"delay_grad_averaging": True}, "diloco": {"algorithm": DiLoCo(3)}}
@@ -262,7 +262,9 @@ def hold_for_peers(count, step, go):
 
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning_swarm.strategy", "torch._dynamo", "pytest"])
+_context.set_forkserver_preload(
+    [SwarmStrategy.__module__, "lightning.fabric", "lightning_fabric", "torch._dynamo", "pytest"]
+)
 
 
 def _serve(payload, connection, environment, warning_filters):

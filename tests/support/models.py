@@ -3,8 +3,6 @@
 from functools import partial
 
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
-from lightning.pytorch.plugins import MixedPrecision
 from torch.nn.functional import softplus
 from torch.optim import Adam
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, StepLR
@@ -12,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_swarm import Change
 from tests.support import scenarios
+from tests.support.flavour import BackboneFinetuning, MixedPrecision, ModelCheckpoint
 from tests.support.harness import (
     Net,
     X,

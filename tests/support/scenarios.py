@@ -9,11 +9,11 @@ import warnings
 from types import SimpleNamespace
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 from torch.optim import SGD, Adam
 from torch.optim import lr_scheduler as lrs
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
+from tests.support.flavour import MixedPrecision
 from tests.support.harness import Net, X, Y, scheduled, weights_of
 
 BATCH, TARGET, STEPS, BASE, SCALE = 8, 16, 12, 0.05, 256.0

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
 from torch.nn.utils import prune
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, SequentialLR
 
 from lightning_swarm import SwarmMismatchError, SwarmTimeoutError
 from lightning_swarm.protocol.state_transfer import Uploads
 from tests.support.addresses import DEAD, read_address, tell_address
+from tests.support.flavour import PACKAGE, EarlyStopping
 from tests.support.harness import (
     Net,
     Validated,
@@ -207,7 +207,7 @@ def test_next_model_of_a_script_does_not_join_the_last_one(peers, tmp_path):
 
 @under("exact", "diloco")
 def test_moving_average_is_one_model_too(peers, tmp_path, algorithm):
-    callbacks = pytest.importorskip("lightning.pytorch.callbacks.weight_averaging", reason="new in Lightning 2.6")
+    callbacks = pytest.importorskip(f"{PACKAGE}.callbacks.weight_averaging", reason="new in Lightning 2.6")
     average = callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.95))
     common = {"max_steps": 25, "extra": lambda _, model: model.state_dict()}
     hold = hold_for_peers(2, 8, tmp_path / "go")

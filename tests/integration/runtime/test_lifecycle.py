@@ -13,12 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder
-from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_swarm.transport.thread import NetworkThread
 from tests.support.addresses import DEAD, read_address, tell_address
+from tests.support.flavour import LearningRateFinder, SIGTERMException, Tuner
 from tests.support.harness import (
     Net,
     Validated,

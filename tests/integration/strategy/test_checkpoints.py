@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_swarm import SwarmError
 from tests.support import scenarios
+from tests.support.flavour import BackboneFinetuning, ModelCheckpoint
 from tests.support.harness import (
     Net,
     Validated,

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import (
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, ReduceLROnPlateau
+from torch.utils.data import DataLoader, Subset
+
+from lightning_swarm import SwarmError
+from tests.support.flavour import (
+    CSVLogger,
     EarlyStopping,
     GradientAccumulationScheduler,
     LearningRateMonitor,
     ModelCheckpoint,
 )
-from lightning.pytorch.loggers import CSVLogger
-from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, ReduceLROnPlateau
-from torch.utils.data import DataLoader, Subset
-
-from lightning_swarm import SwarmError
 from tests.support.harness import (
     Net,
     Validated,

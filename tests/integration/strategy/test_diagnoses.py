@@ -8,12 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import Timer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, LRScheduler, OneCycleLR, SequentialLR
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import lightning_swarm.training.data.stream
-from lightning_swarm import DiLoCo, SwarmStrategy
+from lightning_swarm import DiLoCo
 from lightning_swarm.exchange.all_reduce import AllReduce
 from lightning_swarm.runtime.waiting import Waiter
 from lightning_swarm.telemetry.status import ClientStatus
@@ -21,6 +20,7 @@ from lightning_swarm.training.data.batches import fingerprint
 from lightning_swarm.training.diagnostics import advice, diagnoses, outlook
 from lightning_swarm.training.diagnostics.advice import Adviser, Cost, advise
 from lightning_swarm.training.gradients.batch_counter import BatchCounter
+from tests.support.flavour import SwarmStrategy, Timer
 from tests.support.harness import Net, dataset, loader, scheduled, sgd, train
 
 SWARM = {"target_batch_size": 16}

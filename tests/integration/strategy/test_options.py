@@ -11,11 +11,12 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 
-from lightning_swarm import NetworkOptions, OptimizerOptions, SwarmError, SwarmStrategy
+from lightning_swarm import NetworkOptions, OptimizerOptions, SwarmError
 from lightning_swarm.config.hivemind_arguments import REFUSED
 from lightning_swarm.config.settings import check_settings
 from lightning_swarm.transport.engine import Multiaddr, compression
 from tests.support.addresses import DEAD, read_address, tell_address
+from tests.support.flavour import SwarmStrategy
 from tests.support.harness import (
     Net,
     assert_matches_replay,

@@ -9,12 +9,11 @@ import time
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_swarm.runtime.client import SwarmClient
 from lightning_swarm.training.diagnostics.terminal import write_above_bars
+from tests.support.flavour import CSVLogger, RichProgressBar, TensorBoardLogger, TQDMProgressBar
 from tests.support.harness import Net, hold_for_peers, loader, on, train
 
 SWARM = {"target_batch_size": 32}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import seed_everything
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 from transformers import BatchEncoding
 
 from lightning_swarm import SwarmError
 from lightning_swarm.training.data.batches import count_samples
+from tests.support.flavour import seed_everything
 from tests.support.harness import Net, assert_matches_replay, dataset, loader, train
 from tests.support.models import Skipping, Stream
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import BackboneFinetuning
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, LRScheduler, StepLR
 
 from lightning_swarm import Change, SwarmError
 from tests.support import scenarios
+from tests.support.flavour import BackboneFinetuning
 from tests.support.harness import (
     Net,
     assert_same_run,

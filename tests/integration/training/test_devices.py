@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_swarm import SwarmError, SwarmTimeoutError
 from tests.support import scenarios
+from tests.support.flavour import ModelCheckpoint
 from tests.support.harness import (
     ALGORITHMS,
     Net,

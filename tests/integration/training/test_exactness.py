@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from lightning.pytorch import seed_everything
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR, StepLR
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.flavour import seed_everything
 from tests.support.harness import (
     Net,
     assert_matches_replay,

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, Subset
 from torchmetrics import CatMetric, MaxMetric, MeanSquaredError, MetricCollection, PearsonCorrCoef, SpearmanCorrCoef
 from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecision
@@ -15,6 +14,7 @@ from torchmetrics.retrieval import RetrievalMAP
 from lightning_swarm import DiLoCo
 from lightning_swarm.training.metrics import pooling
 from lightning_swarm.training.metrics.metric_states import NotPoolableError, compute_pooled, read_state
+from tests.support.flavour import CSVLogger
 from tests.support.harness import Validated, X, Y, dataset, on, train, wait_until
 
 SWARM = {"target_batch_size": 32}

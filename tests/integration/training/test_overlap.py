@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lightning_swarm import DiLoCo, SwarmError
+from tests.support.flavour import ModelCheckpoint
 from tests.support.harness import (
     Net,
     Validated,

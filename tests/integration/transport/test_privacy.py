@@ -9,9 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lightning.pytorch.cli import LightningCLI
 
-from lightning_swarm import SwarmError, SwarmStrategy
+from lightning_swarm import SwarmError
 from lightning_swarm.protocol import messages
 from lightning_swarm.transport import links
 from lightning_swarm.transport.addresses import LOOPBACK
@@ -25,6 +24,7 @@ from lightning_swarm.transport.reception import Contact
 from lightning_swarm.transport.seed import running
 from lightning_swarm.transport.stream import Stream
 from tests.support.addresses import DEAD, OTHER_SECRET, SECRET, private_file
+from tests.support.flavour import CLASS_PATH, LightningCLI, SwarmStrategy
 from tests.support.harness import Net, assert_one_model, loader, make_trainer, on, train
 from tests.support.paths import DATA
 
@@ -156,7 +156,7 @@ def test_secret_reaches_no_file_log_pickle_or_process_argument(node, monkeypatch
         seen.extend([pickle.dumps(trainer.strategy.settings), repr(vars(trainer.strategy)).encode()])
         seen.extend(" ".join(child.cmdline()).encode() for child in psutil.Process().children())
 
-    strategy = {"class_path": "lightning_swarm.SwarmStrategy", "init_args": SWARM}
+    strategy = {"class_path": CLASS_PATH, "init_args": SWARM}
     options = {
         "seed_everything": 0,
         "trainer": {"strategy": strategy, "max_steps": 2, "accelerator": "cpu", "log_every_n_steps": 1},
