@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_swarm.errors import log
@@ -38,7 +39,7 @@ def choose_environment(strategy: DDPStrategy) -> ClusterEnvironment:
     """Return the environment whose ranks are this peer's, given the one that Lightning has detected."""
     detected, nodes = strategy.cluster_environment, strategy.num_nodes
     assert detected is not None
-    default = package_of(strategy).plugins.environments.LightningEnvironment
+    default = import_module(f"{package_of(strategy).__name__}.plugins.environments").LightningEnvironment
     plain = type(detected) is default
     if strategy.num_processes * nodes > 1:
         return instantiate(_OneMachine, default) if plain and nodes == 1 else detected
