@@ -67,6 +67,7 @@ class CollaborativeOptimizer:
             raise checks.bad_value("model", "a torch.nn.Module", type(model))
         if not given or not all(isinstance(each, Optimizer) for each in given):
             raise checks.bad_value("optimizer", "a torch.optim.Optimizer, or a list of them", type(optimizer))
+        wrappers.refuse_sharding(model, given)
         self._max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self._model = model
         self._scaler = scaler or wrappers.fabric_scaler(given[0])

@@ -62,6 +62,8 @@ class PlainRun:
             parts = self._loop, self._state, self._data, self._replica
             self.engine = Engine(*parts, self._settings, identity, scaler)
             self._patches.callback(self.engine.close)
+            if scaler is not None:
+                self._patches.set(scaler, "step", self.engine.stepper.refuse_local_step)
             self.engine.connect()
             if self.engine.rounds.outdated:
                 self.engine.catch_up()

@@ -13,6 +13,7 @@ from lightning_swarm import SwarmError, SwarmTimeoutError
 from lightning_swarm.errors import log
 from lightning_swarm.exchange.all_reduce import AllReduce
 from lightning_swarm.exchange.runner import ExchangeRunner
+from lightning_swarm.protocol.config import ProtocolConfig
 from lightning_swarm.protocol.messages import Chunk
 from lightning_swarm.protocol.state_transfer import Uploads
 from lightning_swarm.transport.endpoint import Endpoint
@@ -169,9 +170,14 @@ def test_shutdown_timeout_bounds_the_goodbye(peers, tmp_path):
 
     swarm = SWARM | {"network": {"heartbeat_timeout": 600}}
     coordinator = peers.start(swarm, together=2, callbacks=[on("on_train_end", once(freeze))], max_steps=2).process.pid
-    leaver = peers.start(swarm | {"shutdown_timeout": 0.1}, callbacks=[on("on_train_end", end)], max_steps=2)
+
+    def without_a_default():  # So that only the option can end the wait.
+        ProtocolConfig.__init__.__kwdefaults__["shutdown_timeout"] = 600.0
+
+    ending = {"callbacks": [on("on_train_end", end)], "prepare": without_a_default, "max_steps": 2}
+    leaver = peers.start(swarm | {"shutdown_timeout": 0.1}, **ending)
     wait_until((tmp_path / "ending").exists)
-    assert leaver.result(8).end == 2  # The default would be 10 s.
+    assert leaver.result().end == 2
 
 
 def break_uploads(then):

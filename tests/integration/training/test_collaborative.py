@@ -24,6 +24,7 @@ from tests.support.harness import (
 from tests.support.loops import CLIP, decaying_adam, train_plain
 from tests.support.machines import one_device, own_seed, two_devices
 from tests.support.models import Stream
+from tests.support.paths import DATA
 
 SWARM = {"target_batch_size": 32}
 interfaces = pytest.mark.parametrize("fabric", [None, {}], ids=["plain", "Fabric"])
@@ -129,6 +130,26 @@ def test_resumed_run_equals_an_unbroken_one(algorithm, fabric):
     resumed = train_plain(SWARM | algorithm, model=paced(seed=1), fabric=fabric, checkpoint=checkpoint, max_steps=12)
     assert (resumed.start, resumed.final_epoch) == (3, 1)
     assert_same_run(resumed, whole, tolerance=1e-7 if algorithm else 0)  # A merge at a limit rounds otherwise.
+
+
+def test_stored_checkpoint_of_format_1_resumes():
+    checkpoint = torch.load(DATA / "plain-format-1.pt", weights_only=True)
+    resumed = train_plain(SWARM, model=paced(seed=1), checkpoint=checkpoint, max_steps=6)
+    assert resumed.start == 3
+    assert_same_run(resumed, train_plain(SWARM, max_steps=6))
+
+
+def test_sharded_model_is_refused(peers):
+    def job():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import distribute_module
+
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        model = distribute_module(torch.nn.Linear(2, 2), init_device_mesh("cpu", (1,)))
+        CollaborativeOptimizer(model, torch.optim.SGD(model.parameters()), **SWARM)
+
+    with pytest.raises(ValueError, match=r"is sharded \(DTensor\)"):
+        peers.run(job, GLOO_SOCKET_IFNAME="lo").result()
 
 
 @pytest.fixture
