@@ -194,7 +194,7 @@ class SwarmStrategyBase(Rebindable):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._run:
             self._run.note_all_gather()
-        if self.world_size == 1 and group is None:
+        if self.world_size == 1 and group in (None, torch.distributed.group.WORLD):
             return torch.stack([tensor if sync_grads else tensor.detach()])
         with self._replica.collective("all_gather"):
             return super().all_gather(tensor, group, sync_grads)

@@ -98,10 +98,10 @@ def gluonts(swarm, outcome):
     data = ListDataset([{"start": "2020-01-01", "target": y} for y in waves(16, 120)], freq="D")
     options = {"strategy": SwarmStrategy(32, **swarm), "callbacks": [observer("lightning.pytorch", outcome)]}
     estimator = DeepAREstimator(
-        "D", 4, hidden_size=8, batch_size=8, num_batches_per_epoch=6, trainer_kwargs={"max_epochs": 2, **options}
+        "D", 4, hidden_size=8, batch_size=8, num_batches_per_epoch=24, trainer_kwargs={"max_epochs": 2, **options}
     )
     predictor = estimator.train(data)
-    assert outcome.stats.step == 2 * 6
+    assert outcome.stats.step == 2 * 6  # An epoch is 24 batches of 8.
     torch.manual_seed(0)  # Its forecasts are samples.
     return np.stack([forecast.mean for forecast in predictor.predict(data)])
 

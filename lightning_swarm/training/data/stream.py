@@ -56,7 +56,7 @@ class BatchStream:
         """The batches drawn in this pass."""
         self.latest: Any = None
         """The latest batch, as the loader gave it."""
-        self.length = length
+        self.length = _stated_length(loaders) if length is None else length
         """The batches in a pass, if that is known."""
         self._loaders = loaders
         self._batches = batches
@@ -145,6 +145,12 @@ class BatchStream:
                 if part is not None and hasattr(part, "set_epoch"):
                     part.set_epoch(self._pass)
         self._batches, self._new_workers = self._restart(self._new_workers), False
+
+
+def _stated_length(loaders: list[Any]) -> int | None:
+    """Return the batches in a pass of a loader that has no `__len__` but an attribute `length`, as GluonTS's have."""
+    length = getattr(loaders[0], "length", None) if len(loaders) == 1 else None
+    return length if type(length) is int and length > 0 else None
 
 
 def _samplers(loader: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What libraries do to a strategy: copy it, pickle it, pass it to several Trainers, and ask for it by name."""
+"""What libraries do: copy and pickle a strategy, pass it to several Trainers, and ask for it by name."""
 
 import copy
 import pickle
@@ -100,6 +100,16 @@ def test_pickled_trainer_trains():
     trainer = pickle.loads(pickle.dumps(make_trainer(SWARM, max_steps=2)))
     trainer.fit(Net(), loader())
     assert trainer.strategy.stats.step == 2
+
+
+def test_loader_that_states_its_length_has_epochs():
+    class Slice:
+        length = 8
+
+        def __iter__(self):
+            return iter(loader(8, 64))
+
+    assert train(data=Slice(), swarm=SWARM, max_epochs=2).end == 4
 
 
 def test_strategy_is_found_under_a_registered_name(request):

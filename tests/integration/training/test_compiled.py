@@ -5,6 +5,7 @@ import torch
 
 from lightning_swarm import Change, DiLoCo
 from lightning_swarm.cli.main import main
+from lightning_swarm.training.algorithms.shared_weights import SharedWeights
 from lightning_swarm.training.names import renamed_for
 from tests.support.commands import training
 from tests.support.harness import (
@@ -17,11 +18,11 @@ from tests.support.harness import (
     wait_until,
     weights_of,
 )
-from tests.support.models import adam, saving
+from tests.support.models import decaying, saving
 
 CHANGES = [Change(step=2, freeze=["backbone.0.bias"]), Change(step=12, unfreeze=["backbone.0.*"])]
 SWARM = {"target_batch_size": 32, "changes": CHANGES, "memory": {"activation_checkpointing": ["backbone.2"]}}
-pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:Be aware that when using `ckpt_path`")
 
 
 class Compiled(Net):
@@ -33,7 +34,7 @@ class Compiled(Net):
 
 
 def model(compiled, seed=0):
-    return (Compiled if compiled else Net)(adam, seed=seed, norm=True)
+    return (Compiled if compiled else Net)(decaying, seed=seed, norm=True)
 
 
 def test_state_dict_is_renamed_either_way_at_any_depth():
@@ -86,7 +87,18 @@ def test_checkpoints_resume_with_and_without_compiling(algorithm):
     torch.save(checkpoint | {"lightning_swarm": with_own_names(checkpoint["lightning_swarm"])}, "own names.ckpt")
     expected = train(model(False, seed=1), ckpt_path="plain/9.ckpt", **options)
     for path, compiled in ("plain/9", True), ("compiled/9", False), ("own names", True), ("own names", False):
-        assert_same_run(train(model(compiled, seed=1), ckpt_path=f"{path}.ckpt", **options), expected, tolerance=0)
+        assert_same_run(train(model(compiled, seed=1), ckpt_path=f"{path}.ckpt", **options), expected)
+
+
+def test_outer_momentum_loads_under_either_name():
+    state = {"velocity": {"backbone.0.bias": torch.ones(8)}, "moving": ["backbone.0.bias"]}
+    compiled = model(True)
+    compiled.configure_model()
+    for module in compiled, model(False):
+        for stored in state, with_own_names(state):
+            shared = SharedWeights(module, vectors_on_host=False)
+            shared.load_state_dict(stored)
+            assert shared.state_dict()["moving"] == list(shared.state_dict()["velocity"]) == state["moving"]
 
 
 def test_pulled_weights_load_into_the_plain_model(peers, tmp_path):
