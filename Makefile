@@ -1,15 +1,18 @@
 PYTHON ?= python3
 GPUS ?= 1
 BIN := .venv/bin
+PL := SWARM_TEST_PACKAGE=pytorch_lightning
+INTEGRATION := tests/integration
 _GPU_PYTHON := $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: demo test test-all test-gpu test-oldest lint check-package benchmark
+.PHONY: demo test test-all test-pl test-libraries test-gpu test-oldest lint check-package benchmark
 
 demo: .venv/installed
 	$(BIN)/lightning-swarm demo
 
 test: .venv/installed
 	$(BIN)/pytest -n 3
+	$(PL) $(BIN)/pytest $(INTEGRATION)/strategy/test_packages.py -k "not script"
 
 test-all: .venv/installed
 	$(BIN)/pytest -n 3 -m ""
@@ -44,6 +47,11 @@ benchmark: .venv/installed .venv-torchft/installed
 .venv-oldest/installed: requirements-oldest.txt pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet -r $< -e ".[bitsandbytes]" cloudpickle hypothesis pytest-timeout pytest-xdist tensorboard
+	touch $@
+
+.venv-libraries/installed: requirements-libraries.txt pyproject.toml
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet -r $< -e .
 	touch $@
 
 # torchft needs an older protobuf than hivemind does.
