@@ -17,6 +17,13 @@ test: .venv/installed
 test-all: .venv/installed
 	$(BIN)/pytest -n 3 -m ""
 
+# The tests of the strategy, through `import pytorch_lightning`.
+test-pl: .venv/installed
+	$(PL) $(BIN)/pytest -n 3 $(addprefix $(INTEGRATION)/,strategy training runtime transport) tests/unit/test_patches.py
+
+test-libraries: .venv-libraries/installed
+	.venv-libraries/bin/pytest tests/libraries
+
 # With GPU_PYTHON=python3, this uses that interpreter's packages, and installs nothing.
 test-gpu: $(if $(GPU_PYTHON),,.venv/installed)
 	$(_GPU_PYTHON) -c "import torch; assert torch.cuda.device_count() >= $(GPUS), 'torch sees too few GPUs'"

@@ -9,4 +9,6 @@ __all__ = ["SwarmStrategy"]
 
 # To mypy, the base derives from the DDPStrategy of lightning.pytorch.
 class SwarmStrategy(SwarmStrategyBase, DDPStrategy):  # type: ignore[misc]
-    __doc__ = SwarmStrategyBase.__doc__
+    """Trains one model together with other peers, under a Trainer of `pytorch_lightning`."""
+
+    __doc__ = SwarmStrategyBase.__doc__  # So that `help` shows the options.

@@ -167,7 +167,7 @@ class SwarmStrategyBase(Rebindable):
     @override
     def setup(self, trainer: "Trainer") -> None:
         module, fitting = trainer.lightning_module, self._fitting
-        if fitting:
+        if fitting and self.world_size > 1:
             self._apply_layer_sync(module)
         if fitting and self._fit:
             activations.apply(module, self.settings.memory.activation_checkpointing, self._fit.patches)
@@ -253,7 +253,8 @@ class SwarmStrategyBase(Rebindable):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        weights = renamed_for(self._trainer.lightning_module, checkpoint["state_dict"])
+        assert self.lightning_module is not None
+        weights = renamed_for(self.lightning_module, checkpoint["state_dict"])
         super().load_model_state_dict({**checkpoint, "state_dict": weights}, strict)
         if self._fit and self._fitting:
             self._fit.load_clock(checkpoint)

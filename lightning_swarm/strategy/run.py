@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch.nn import SyncBatchNorm
-
 from lightning_swarm.config.settings import Settings
 from lightning_swarm.errors import SwarmError, log
 from lightning_swarm.patches import Patches
@@ -48,7 +46,7 @@ class Run:
         self._overtaken = False
         self._jumped_from: int | None = None
         self._collectives_told: set[str] = set()
-        self._syncs_batchnorm = any(isinstance(each, SyncBatchNorm) for each in trainer.lightning_module.modules())
+        self._syncs_batchnorm = fit.loops.syncs_batchnorm()
         patches.callback(fit.loops.resume_logging)
 
     @property

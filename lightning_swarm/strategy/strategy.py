@@ -6,4 +6,6 @@ from lightning_swarm.strategy.base import SwarmStrategyBase
 
 
 class SwarmStrategy(SwarmStrategyBase, DDPStrategy):
-    __doc__ = SwarmStrategyBase.__doc__
+    """Trains one model together with other peers, under a Trainer of `lightning.pytorch`."""
+
+    __doc__ = SwarmStrategyBase.__doc__  # So that `help` shows the options.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 from torch import Tensor
+from torch.nn import SyncBatchNorm
 from torch.optim import Optimizer
 
 from lightning_swarm.errors import SwarmError
@@ -67,6 +68,11 @@ class Loops:
     def in_training_step(self) -> bool:
         """Whether the module's `training_step` is running."""
         return self.trainer.lightning_module._current_fx_name == "training_step"
+
+    def syncs_batchnorm(self) -> bool:
+        """Return whether the user has asked for SyncBatchNorm, by the Trainer's flag or in the model."""
+        in_model = any(isinstance(each, SyncBatchNorm) for each in self.trainer.lightning_module.modules())
+        return in_model or self.trainer.strategy._layer_sync is not None
 
     def keep_samplers(self, patches: Patches) -> None:
         """Keep Lightning from adding a `DistributedSampler`, which one rank has no use for."""

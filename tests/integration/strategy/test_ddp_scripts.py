@@ -98,6 +98,17 @@ def test_gathering_beside_other_peers_is_explained_once(peers):
     assert_matches_replay(records, Net())
 
 
+def test_sync_batchnorm_beside_other_peers_is_explained_once(peers):
+    records = peers.train(SWARM, {"sync_batchnorm": True}, {}, model=Net(norm=True), max_steps=4)
+    assert [sum("SyncBatchNorm spans only" in line for line in record.messages) for record in records] == [1, 0]
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_gather_from_each_other(machine):
+    records = machine(lambda: train(Gathering(), loader(4), SWARM, devices=2, max_steps=3)).results()
+    assert_matches_replay(records, Net())
+
+
 def own_batches(peers, models, **options):
     swarm = SWARM | {"initial_peers": peers.addresses, "min_peers": 2}
 
