@@ -106,7 +106,8 @@ class Loops:
         with Patches() as patches:  # These count steps, so they must not be held against the number of batches.
             if self.trainer.limit_train_batches:
                 patches.set(self.trainer, "limit_train_batches", 1.0)
-            patches.set(self.trainer, "val_check_interval", 1.0)
+            if not self._validates_by_time:
+                patches.set(self.trainer, "val_check_interval", 1.0)
             patches.set(self.trainer, "log_every_n_steps", 0)
             try:
                 setup_data()
@@ -146,7 +147,7 @@ class Loops:
         """Set the steps in an epoch, and from them the steps between validations. None means no end."""
         trainer = self.trainer
         self._fit.max_batches = steps or math.inf
-        if getattr(trainer, "_val_check_time_interval", None) is not None:
+        if self._validates_by_time:
             return
         if isinstance(interval := trainer.val_check_interval, int):
             if steps and interval > steps and trainer.check_val_every_n_epoch and trainer.enable_validation:
@@ -270,6 +271,10 @@ class Loops:
         with Patches() as patches:
             patches.set(loop, "_max_batches", [min(1, batches) for batches in loop._max_batches])
             yield
+
+    @property
+    def _validates_by_time(self) -> bool:
+        return getattr(self.trainer, "_val_check_time_interval", None) is not None  # New in Lightning 2.6.
 
     def _model_checkpoints(self) -> list[Any]:
         return [each for each in self.trainer.callbacks if isinstance(each, self._pl.callbacks.ModelCheckpoint)]
