@@ -149,6 +149,7 @@ def diffusion_lora(run):
 SMALL_FORMS = {form.__name__: form for form in (digits, digits_changes, resnet, albert, finetune_gpt2, diffusion_lora)}
 
 
+@pytest.mark.filterwarnings("ignore:Precision 16-mixed is not supported by the model summary")
 @pytest.mark.parametrize("config", SMALL_FORMS)
 def test_example_trains_on_two_peers(peers, config):
     SMALL_FORMS[config](lambda options: Run(peers, config, options))

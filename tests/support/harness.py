@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_swarm import DiLoCo
 from lightning_swarm.errors import log
+from lightning_swarm.training.gradients.batch_counter import BatchCounter
 from tests.support.flavour import Callback, LightningModule, SwarmStrategy, Trainer
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -249,14 +250,22 @@ def wait_until(condition, seconds=60):
         time.sleep(0.01)
 
 
+def report_batches_as_taking(seconds):
+    """Fix the speed by which this process gets its share of each step. It stays so, so call this in a child peer."""
+    count = BatchCounter.count
+    BatchCounter.count = lambda self, outcomes, size, _, **options: count(self, outcomes, size, seconds, **options)
+
+
 def hold_for_peers(count, step, go):
-    """At a step, tell a late peer to start, and wait until it is a member and has asked for the state."""
+    """At a step, tell a late peer to start, and wait until it is a member, and one of two has asked for the state."""
 
     def hold(trainer, module):
         if not go.exists():
             go.touch()
             wait_until(lambda: trainer.strategy.stats.peers >= count)
-            time.sleep(0.3)
+            client = trainer.strategy._run.engine.rounds.client
+            if count == 2:  # With more members, another may be the one that is asked.
+                wait_until(lambda: client.peer.uploads.requests or client.outdated or len(client.members) < 2)
 
     return on("on_train_batch_start", hold, step=step)
 
@@ -276,7 +285,7 @@ def _serve(payload, connection, environment, warning_filters):
     try:
         outcome = cloudpickle.loads(payload)()
     except BaseException as error:
-        error.add_note(traceback.format_exc())
+        error.__notes__ = [*getattr(error, "__notes__", ()), traceback.format_exc()]
         outcome = error
     connection.send_bytes(cloudpickle.dumps(outcome))
 

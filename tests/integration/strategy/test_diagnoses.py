@@ -19,9 +19,8 @@ from lightning_swarm.telemetry.status import ClientStatus
 from lightning_swarm.training.data.batches import fingerprint
 from lightning_swarm.training.diagnostics import advice, diagnoses, outlook
 from lightning_swarm.training.diagnostics.advice import Adviser, Cost, advise
-from lightning_swarm.training.gradients.batch_counter import BatchCounter
 from tests.support.flavour import SwarmStrategy, Timer
-from tests.support.harness import Net, dataset, loader, scheduled, sgd, train
+from tests.support.harness import Net, dataset, loader, report_batches_as_taking, scheduled, sgd, train
 
 SWARM = {"target_batch_size": 16}
 # No peer counts as late or lost, however busy the machine is.
@@ -39,12 +38,6 @@ CAUSES = [
 
 def causes(record):
     return [cause for message in record.messages for cause in CAUSES if cause in message]
-
-
-def report_batches_as_taking(seconds):
-    """Fix the speed by which this process gets its share of each step. It stays so, so call this in a child peer."""
-    count = BatchCounter.count
-    BatchCounter.count = lambda self, outcomes, size, _, **options: count(self, outcomes, size, seconds, **options)
 
 
 def with_schedule(make, **config):

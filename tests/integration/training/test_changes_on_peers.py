@@ -17,6 +17,7 @@ from tests.support.harness import (
     mostly_exhaustive,
     on,
     under,
+    wait_until,
 )
 from tests.support.models import PHASES, decaying
 from tests.support.scenarios import STEPS, Changing, precision_options, reference
@@ -56,14 +57,19 @@ def test_drop_with_one_peer_in_fp16_and_one_in_fp32(peers):
 
 @under()
 def test_sgd_to_adam_with_a_third_peer_joining_afterwards(peers, tmp_path, algorithm):
-    swarm = ONE_EPOCH | algorithm
+    swarm = ONE_EPOCH | algorithm | {"matchmaking_time": 60}
     changes = {2: scenarios.freeze, 3: scenarios.other_class, 4: scenarios.add_group}
     common = {"max_steps": STEPS, "extra": lambda trainer, _: type(trainer.optimizers[0])}
-    hold = [hold_for_peers(3, 6, tmp_path / "go")]
+    joined = tmp_path / "joined"
+    hold = [
+        hold_for_peers(3, 6, tmp_path / "go"),
+        on("on_train_batch_start", lambda *_: wait_until(joined.exists), step=7),
+    ]
+    late = {"after": tmp_path / "go", "callbacks": [on("on_train_start", lambda *_: joined.touch())]}
     started = [
         peers.start(swarm, together=2, model=Changing("cyclic", changes, pause=0.05), callbacks=hold, **common),
         peers.start(swarm, together=2, model=Changing("cyclic", changes, pause=0.05), **common),
-        peers.start(swarm, after=tmp_path / "go", model=Changing("cyclic", changes, seed=3), **common),
+        peers.start(swarm, model=Changing("cyclic", changes, seed=3), **late, **common),
     ]
     records = [process.result() for process in started]
     assert_one_model(*records)

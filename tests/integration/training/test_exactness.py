@@ -16,7 +16,8 @@ from tests.support.harness import (
     scheduled,
     train,
 )
-from tests.support.models import Branching, adam
+from tests.support.loops import decaying_adam
+from tests.support.models import Branching
 
 
 def two_schedulers(model):
@@ -40,15 +41,16 @@ def test_one_peer_equals_plain_lightning(shuffle):
 
 
 def test_two_peers_equal_plain_pytorch(peers):
+    # The samples differ from run to run. With a tiny eps, Adam would magnify the rounding of a gradient near zero.
     records = peers.train(
         {"target_batch_size": 48},
-        {"model": Net(adam, seed=1), "data": loader(5, 203, shuffle=True)},
-        {"model": Net(adam, seed=2), "data": loader(16, 150, shuffle=True)},
+        {"model": Net(decaying_adam, seed=1), "data": loader(5, 203, shuffle=True)},
+        {"model": Net(decaying_adam, seed=2), "data": loader(16, 150, shuffle=True)},
         max_steps=40,
         gradient_clip_val=0.1,
     )
     assert_one_model(*records)
-    assert_matches_replay(records, Net(adam, seed=1), clip=0.1)
+    assert_matches_replay(records, Net(decaying_adam, seed=1), clip=0.1)
     for step in range(40):
         assert 48 <= sum(len(record.samples.get(step, [])) for record in records) < 48 + 5 + 16
     for record in records:
