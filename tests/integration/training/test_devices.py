@@ -139,6 +139,7 @@ def test_overflows_skips_changes_manual_optimization_and_resume_reach_every_rank
 
     def job():
         warnings.filterwarnings("ignore", "`training_step` returned `None`")
+        warnings.filterwarnings("ignore", "Checkpoint directory|Be aware that when using `ckpt_path`")
         common = {
             "accelerator": accelerator,
             "devices": 2,
