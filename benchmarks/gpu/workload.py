@@ -72,7 +72,7 @@ class Stopwatch(Callback):
 def prepare_process(threads: int) -> None:
     torch.set_num_threads(threads)
     warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
 
 
 def run(job: Job) -> Result:

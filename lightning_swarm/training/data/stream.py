@@ -148,9 +148,9 @@ class BatchStream:
 
 
 def _stated_length(loaders: list[Any]) -> int | None:
-    """Return the batches in a pass of a loader that has no `__len__` but an attribute `length`, as GluonTS's have."""
-    length = getattr(loaders[0], "length", None) if len(loaders) == 1 else None
-    return length if type(length) is int and length > 0 else None
+    """Return the batches in a pass of GluonTS's loader, which has no `__len__`."""
+    is_slice = len(loaders) == 1 and type(loaders[0]).__name__ == "IterableSlice"
+    return getattr(loaders[0], "length", None) if is_slice else None
 
 
 def _samplers(loader: Any) -> list[Any]:

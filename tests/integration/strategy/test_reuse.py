@@ -102,14 +102,14 @@ def test_pickled_trainer_trains():
     assert trainer.strategy.stats.step == 2
 
 
-def test_loader_that_states_its_length_has_epochs():
-    class Slice:
+def test_loader_of_gluonts_has_epochs():
+    class IterableSlice:
         length = 8
 
         def __iter__(self):
             return iter(loader(8, 64))
 
-    assert train(data=Slice(), swarm=SWARM, max_epochs=2).end == 4
+    assert train(data=IterableSlice(), swarm=SWARM, max_epochs=2).end == 4
 
 
 def test_strategy_is_found_under_a_registered_name(request):

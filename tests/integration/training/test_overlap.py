@@ -1,7 +1,6 @@
 """The two algorithms that train while a round is under way, against plain PyTorch and on real peers."""
 
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from tests.support.harness import (
     hold_for_peers,
     loader,
     on,
-    report_batches_as_taking,
     scheduled,
     train,
     weights_of,
@@ -116,10 +114,8 @@ def test_lone_peer_that_stops_between_merges_keeps_its_progress():
     ids=["diloco", "sparse", "local updates", "delayed"],
 )
 def test_uneven_peers_learn_one_model_and_keep_the_clock(peers, options):
-    models = [
-        {"model": Validated(decaying, norm=True, pause=pause), "prepare": partial(report_batches_as_taking, pause)}
-        for pause in (0.004, 0.008, 0.03)
-    ]
+    # The pauses dwarf a batch's own time, even on a busy machine.
+    models = [{"model": Validated(decaying, norm=True, pause=pause)} for pause in (0.02, 0.04, 0.15)]
     common = {"data": loader(8, 1024), "val": loader(8, 32), "val_check_interval": 13, "max_epochs": 2}
     records = peers.train({"target_batch_size": 48, **options}, *models, **common)
     assert_one_model(*records)
