@@ -15,7 +15,7 @@ jobs:
     timeout-minutes: 40
     strategy:
       matrix:
-        command: [bash .ci/run, make test-all, make test-oldest]
+        command: [bash .ci/run, make test-all, make test-pl, make test-libraries, make test-oldest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
