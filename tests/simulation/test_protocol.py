@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from tests.support.harness import mostly_exhaustive
 from tests.support.world import World
 
 pytestmark = pytest.mark.timeout(300)
@@ -107,7 +108,7 @@ def size_of_schedule(seed):
     return {0: 64, 1: 32, 2: 16, 3: 16}.get((seed // 100 + seed % 100) % 100 - 50, 2 + seed % 7)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 1000, 100))
+@pytest.mark.parametrize("first_seed", mostly_exhaustive(range(0, 1000, 100), 0, 100, 200, 300, 400))
 def test_random_faults_end_in_one_swarm(first_seed):
     for seed in range(first_seed, first_seed + 100):
         try:

@@ -256,18 +256,36 @@ def report_batches_as_taking(seconds):
     BatchCounter.count = lambda self, outcomes, size, _, **options: count(self, outcomes, size, seconds, **options)
 
 
-def hold_for_peers(count, step, go):
+def ease_off_until_merged_with(count):
+    """Return a function of a peer's stats, for each batch. It sleeps ever longer until `count` peers are in a merge.
+
+    So a joiner that is slow to load its state still gets to contribute before a short run ends.
+    """
+    seconds = 0.005
+
+    def ease_off(stats):
+        nonlocal seconds
+        seconds = 0 if stats.peers_merged >= count else min(0.3, 1.3 * seconds)
+        time.sleep(seconds)
+
+    return ease_off
+
+
+def hold_for_peers(count, step, go, *, until_merged=False):
     """At a step, tell a late peer to start, and wait until it is a member, and one of two has asked for the state."""
+    ease_off = ease_off_until_merged_with(count)
 
     def hold(trainer, module):
-        if not go.exists():
+        if until_merged and go.exists():
+            ease_off(trainer.strategy.stats)
+        if trainer.global_step == step and not go.exists():
             go.touch()
             wait_until(lambda: trainer.strategy.stats.peers >= count)
             client = trainer.strategy._run.engine.rounds.client
             if count == 2:  # With more members, another may be the one that is asked.
                 wait_until(lambda: client.peer.uploads.requests or client.outdated or len(client.members) < 2)
 
-    return on("on_train_batch_start", hold, step=step)
+    return on("on_train_batch_start", hold)
 
 
 _context = multiprocessing.get_context("forkserver")

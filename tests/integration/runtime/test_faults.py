@@ -25,6 +25,7 @@ from tests.support.harness import (
     assert_one_model,
     hold_for_peers,
     loader,
+    mostly_exhaustive,
     on,
     under,
     wait_until,
@@ -254,7 +255,7 @@ def kill_daemon():
     psutil.Process().children()[0].kill()
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "follower"])
+@pytest.mark.parametrize("victim", mostly_exhaustive([0, 1], 0), ids=["coordinator", "follower"])
 def test_peer_outlives_its_daemon(peers, victim):
     own = [{}, {}]
     own[victim] = {"callbacks": [in_a_batch(kill_daemon, 3)]}

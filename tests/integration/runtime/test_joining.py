@@ -46,7 +46,7 @@ def test_newcomer_takes_over_everything(peers, tmp_path):
     first = peers.start(
         SWARM,
         model=Validated(warm_cosine, seed=1, norm=True, pause=0.005),
-        callbacks=[hold_for_peers(2, 19, tmp_path / "go"), stopping],
+        callbacks=[hold_for_peers(2, 19, tmp_path / "go", until_merged=True), stopping],
         **common,
     )
     late = peers.start(

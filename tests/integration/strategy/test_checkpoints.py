@@ -41,7 +41,7 @@ def test_resume_before_at_and_after_a_change(change, scheduler):
     assert_resumes(make_model, [3, 4, 5], swarm=SWARM, data=loader(8, 80), max_steps=STEPS)
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", mostly_exhaustive(PHASES, "BackboneFinetuning", "plan"))
 def test_resume_around_changes_by_epoch(phase):
     swarm, callbacks = PHASES[phase]
     assert_resumes(

@@ -11,7 +11,7 @@ SWARM = {"target_batch_size": 32}
 
 @under()
 def test_gan_trains_as_a_swarm_with_a_late_joiner(peers, tmp_path, algorithm):
-    hold = [hold_for_peers(2, 5, tmp_path / "go")]
+    hold = [hold_for_peers(2, 5, tmp_path / "go", until_merged=True)]
     first = peers.start(SWARM | algorithm, model=GAN(pause=0.02), callbacks=hold, max_epochs=4)
     late = peers.start(SWARM | algorithm, model=GAN(seed=1), after=tmp_path / "go", max_epochs=4)
     records = [first.result(), late.result()]

@@ -40,7 +40,7 @@ def check(scheduler, changes, precision="32-true", algorithm=()):
 
 
 @pytest.mark.parametrize("precision", mostly_exhaustive(PRECISIONS, "32-true"))
-@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("scheduler", mostly_exhaustive(SCHEDULERS, *list(SCHEDULERS)[::2], "one cycle", "sequential"))
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_change_against_plain_pytorch(change, scheduler, precision):
     check(scheduler, {4: change}, precision)

@@ -62,7 +62,7 @@ def test_sgd_to_adam_with_a_third_peer_joining_afterwards(peers, tmp_path, algor
     common = {"max_steps": STEPS, "extra": lambda trainer, _: type(trainer.optimizers[0])}
     joined = tmp_path / "joined"
     hold = [
-        hold_for_peers(3, 6, tmp_path / "go"),
+        hold_for_peers(3, 6, tmp_path / "go", until_merged=True),
         on("on_train_batch_start", lambda *_: wait_until(joined.exists), step=7),
     ]
     late = {"after": tmp_path / "go", "callbacks": [on("on_train_start", lambda *_: joined.touch())]}
@@ -84,7 +84,7 @@ def new_lambda(trainer, model):
 
 def join_late(peers, tmp_path, swarm, callbacks):
     common = {"max_epochs": 5, "extra": lambda _, model: model.backbone[1].track_running_stats}
-    hold = hold_for_peers(2, 19, tmp_path / "go")
+    hold = hold_for_peers(2, 19, tmp_path / "go", until_merged=True)
     first = peers.start(
         swarm, model=frozen(Net(decaying, norm=True, pause=0.005)), callbacks=[*callbacks, hold], **common
     )
@@ -95,7 +95,7 @@ def join_late(peers, tmp_path, swarm, callbacks):
 
 
 @under("exact", "diloco")
-@pytest.mark.parametrize("phase", mostly_exhaustive(PHASES, "BackboneFinetuning", "setup_optimizers", "plan"))
+@pytest.mark.parametrize("phase", mostly_exhaustive(PHASES, "setup_optimizers", "plan"))
 def test_late_joiner_lands_in_the_right_phase(peers, tmp_path, phase, algorithm):
     swarm, callbacks = PHASES[phase]
     first, late = (process.result() for process in join_late(peers, tmp_path, SWARM | swarm | algorithm, callbacks))

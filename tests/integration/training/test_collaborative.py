@@ -15,6 +15,7 @@ from tests.support.harness import (
     assert_matches_replay,
     assert_one_model,
     assert_same_run,
+    ease_off_until_merged_with,
     frozen,
     loader,
     train,
@@ -69,7 +70,11 @@ def test_joiner_takes_over_the_state_and_the_planned_changes(peers, tmp_path, al
     change = Change(step=2, unfreeze=["backbone"], optimizer=partial(torch.optim.SGD, lr=0.05, momentum=0.9))
     swarm = SWARM | algorithm | {"initial_peers": peers.addresses, "changes": [change]}
 
+    ease_off = ease_off_until_merged_with(2)
+
     def hold(swarm):
+        if swarm.global_step > 4:
+            ease_off(swarm.stats)
         if swarm.global_step == 4:
             (tmp_path / "go").touch()
             wait_until(lambda: swarm.stats.peers == 2)

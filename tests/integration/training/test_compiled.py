@@ -14,6 +14,7 @@ from tests.support.harness import (
     assert_same_run,
     hold_for_peers,
     loader,
+    mostly_exhaustive,
     train,
     wait_until,
     weights_of,
@@ -56,10 +57,10 @@ def test_really_compiled_peer_trains_like_a_plain_one():
 
 
 @pytest.mark.parametrize("first_compiled", [True, False])
-@pytest.mark.parametrize("algorithm", [None, DiLoCo(3)], ids=["exact", "diloco"])
+@pytest.mark.parametrize("algorithm", mostly_exhaustive([None, DiLoCo(3)], DiLoCo(3)), ids=["exact", "diloco"])
 def test_late_join_across_changes(peers, tmp_path, algorithm, first_compiled):
     common = {"max_steps": 24, "extra": lambda _, module: list(module.buffers())}
-    swarm, hold = SWARM | {"algorithm": algorithm}, hold_for_peers(2, 7, tmp_path / "go")
+    swarm, hold = SWARM | {"algorithm": algorithm}, hold_for_peers(2, 7, tmp_path / "go", until_merged=True)
     first = peers.start(swarm, model=model(first_compiled), callbacks=[hold], **common)
     late = peers.start(swarm, model=model(not first_compiled, seed=1), after=tmp_path / "go", **common)
     first, late = first.result(), late.result()

@@ -46,8 +46,8 @@ def thaw(step, model, optimizer=None):
 
 
 @two_devices
-@pytest.mark.parametrize("team_is_first", [True, False], ids=["team first", "team joins"])
-def test_two_devices_beside_one(peers, machine, tmp_path, accelerator, team_is_first):
+@pytest.mark.parametrize("ranks_are_first", mostly_exhaustive([True, False], False), ids=["ranks first", "ranks join"])
+def test_two_devices_beside_one(peers, machine, tmp_path, accelerator, ranks_are_first):
     def job(devices, first):
         callbacks = [on("on_train_batch_start", lambda trainer, model: thaw(trainer.global_step, model))]
         if first and own_seed() == 0:
@@ -68,10 +68,10 @@ def test_two_devices_beside_one(peers, machine, tmp_path, accelerator, team_is_f
         )
 
     peers_addresses = peers.addresses
-    replica, single = machine(lambda: job(2, team_is_first)), peers.run(lambda: job(1, not team_is_first))
+    replica, single = machine(lambda: job(2, ranks_are_first)), peers.run(lambda: job(1, not ranks_are_first))
     records = [*replica.results(), single.result()]
     assert [record.extra for record in records] == [0, 1, 0]
-    assert_one_model(*(records if team_is_first else records[::-1]))
+    assert_one_model(*(records if ranks_are_first else records[::-1]))
     assert_matches_replay(records, frozen(Net(everything)), clip=0.5, change=thaw)
     assert all(record.samples.keys() & set(range(15, 30)) for record in records)
     assert records[0].said("(2 peers)")

@@ -137,10 +137,10 @@ class Convolutional(Net):
 @pytest.mark.parametrize(
     ("state", "joiners_format", "channels"),
     [
-        (None, torch.channels_last, 4),
+        pytest.param(None, torch.channels_last, 4, marks=pytest.mark.exhaustive),
         (None, torch.contiguous_format, 4),
         ("8bit", torch.channels_last, 400),
-        ("paged_8bit", torch.channels_last, 10_000),
+        pytest.param("paged_8bit", torch.channels_last, 10_000, marks=pytest.mark.exhaustive),
     ],
     ids=["fused", "fused, unlike formats", "8bit", "paged"],
 )

@@ -51,7 +51,7 @@ def test_late_joiner_with_8_bit_state_stays_bit_identical(peers, tmp_path, accel
     swarm = {"target_batch_size": 32, "grad_compression": "fp16", "state_averaging_compression": "fp16"}
     swarm |= {"memory": {"optimizer_state": setting}}
     common = {"max_steps": 20, "extra": state_of, "accelerator": accelerator}
-    hold = [hold_for_peers(2, 5, tmp_path / "go")]
+    hold = [hold_for_peers(2, 5, tmp_path / "go", until_merged=True)]
     first = peers.start(swarm, model=Net(configure, width=WIDE, pause=0.02), callbacks=hold, **common)
     late = peers.start(swarm, model=Net(configure, width=WIDE, seed=1), after=tmp_path / "go", **common)
     first, late = first.result(), late.result()

@@ -136,7 +136,9 @@ def test_uneven_peers_learn_one_model_and_keep_the_clock(peers, options):
 @both
 def test_joiner_takes_over_in_the_middle_of_a_round(peers, tmp_path, swarm):
     common = {"data": loader(8, 2048), "max_steps": 30}
-    first = peers.start(swarm, model=Net(decaying), callbacks=[hold_for_peers(2, 6, tmp_path / "go")], **common)
+    first = peers.start(
+        swarm, model=Net(decaying), callbacks=[hold_for_peers(2, 6, tmp_path / "go", until_merged=True)], **common
+    )
     late = peers.start(swarm, model=Net(decaying, seed=1), after=tmp_path / "go", **common).result()
     assert_one_model(first.result(), late)
     assert (late.start >= 6, late.stats.downloads, late.stats.samples > 0) == (True, 1, True)
