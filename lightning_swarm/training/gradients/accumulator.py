@@ -16,12 +16,13 @@ from lightning_swarm.training import device as devices
 
 def find_overflow(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """Return a flag on `device` that is true if any value is not finite. It costs one pass, and no synchronization."""
-    sums = [torch.zeros((), device=device)]  # A sum keeps NaN and infinity.
+    sums: list[Tensor] = []  # A sum keeps NaN and infinity.
     for dtype in {tensor.dtype for tensor in tensors}:
         alike, wide = [each for each in tensors if each.dtype == dtype], torch.promote_types(dtype, torch.float32)
         # One launch for all tensors is quicker on a GPU, and a plain sum on a CPU.
         sums += [each.sum(dtype=wide) for each in alike] if alike[0].is_cpu else torch._foreach_norm(alike, 1, wide)
-    return ~torch.stack(sums).sum().isfinite()
+    total = torch.stack(sums).sum() if sums else torch.zeros((), device=device)
+    return (total - total).isnan()  # Half the operations of `isfinite`.
 
 
 def _add_unless(skip: Tensor, sums: list[Tensor], addends: list[Tensor], weight: float | Tensor) -> None:
