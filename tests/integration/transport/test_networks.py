@@ -181,14 +181,18 @@ def test_piece_that_takes_longer_than_the_timeouts_loses_no_member(site):
 
 def test_peer_with_a_very_slow_link_sits_out_and_still_ends_with_the_model(site):
     swarm = SWARM | {"matchmaking_time": 0.3, "grad_compression": "4bit"}
+    swarm |= {"shutdown_timeout": 60, "network": {"heartbeat_timeout": 20}}
     with network.hosts(3) as hosts:
         slow = hosts[2]
         hooks = [
+            # So slow that it sits out before its gradient has arrived. Later than that, it may finish the exchange
+            # alone, as docs/faults.md describes.
             on("on_train_batch_start", lambda *_: slow.shape(0.15), step=2),
-            on("on_train_batch_start", lambda *_: slow.shape(2), step=20),  # Or the others would not stay for it.
+            on("on_train_batch_start", lambda *_: slow.shape(20), step=20),  # Or the others would not stay for it.
         ]
         started = [
-            site.start(host, swarm, 3, hooks * (host is hosts[0]), model=wide_net(4000), max_steps=25) for host in hosts
+            site.start(host, swarm, 3, hooks * (host is hosts[0]), model=wide_net(26_000), max_steps=25)
+            for host in hosts
         ]
         records = [each.result() for each in started]
     assert_one_model(*records)
