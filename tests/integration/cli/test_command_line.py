@@ -77,6 +77,7 @@ def test_yaml_takes_hivemind_objects_and_explains_typos(parse):
         parse("--config=config.yaml")
 
 
+@pytest.mark.exhaustive
 def test_demo():
     output = run("demo")
     rows = [line.split() for line in output.splitlines()[-5:-2]]
